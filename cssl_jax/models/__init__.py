@@ -1,0 +1,1 @@
+"""Networks. Every module takes arrays shaped [view, image, ...] and a `train` flag."""

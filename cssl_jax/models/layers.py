@@ -1,0 +1,72 @@
+"""Layers with PyTorch's initial weights and statistics: LARS depends on the weights' norms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cssl_jax import parallel
+
+
+def conv(features: int, size: int, name: str, stride: int = 1, padding: int = 0) -> nn.Module:
+    deviation = math.sqrt(2 / (size * size * features))
+    init = _drawn(lambda rng, shape: rng.normal(0, deviation, shape))
+    return nn.Conv(
+        features, (size, size), stride, padding, use_bias=False, kernel_init=init, name=name
+    )
+
+
+def linear(inputs: int, outputs: int, name: str, bias: bool = True) -> nn.Module:
+    init = _drawn(lambda rng, shape: rng.uniform(-1, 1, shape) / math.sqrt(inputs))
+    return nn.Dense(outputs, bias, kernel_init=init, bias_init=init, name=name)
+
+
+def _drawn(draw: Callable[[np.random.RandomState, tuple[int, ...]], np.ndarray]) -> Callable:
+    """An initialiser that uses NumPy: compiling JAX's generator for each shape takes seconds."""
+
+    def init(key: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
+        if isinstance(key, jax.core.Tracer):  # Flax is only asking for the shape.
+            return jnp.zeros(shape)
+        return jax.device_put(draw(np.random.RandomState(jax.random.key_data(key)), shape))
+
+    return init
+
+
+class BatchNorm(nn.Module):
+    """Batch norm of each view on its own, over the global batch.
+
+    It equals one PyTorch pass per view, a before b, while the convolutions around it take all
+    views in one call. As in PyTorch, and unlike in Flax, the running variance is unbiased.
+    """
+
+    affine: bool = True
+    decay: float = 0.9
+    epsilon: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        channels, dtype = x.shape[-1], x.dtype
+        x = x.astype(jnp.promote_types(dtype, jnp.float32))
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
+        running_var = self.variable("batch_stats", "var", jnp.ones, channels)
+        if train:
+            axes = tuple(range(1, x.ndim - 1))
+            mean = parallel.mean(x.mean(axes, keepdims=True))
+            var = parallel.mean(((x - mean) ** 2).mean(axes, keepdims=True))
+            count = parallel.global_size(math.prod(x.shape[1:-1]))
+            for running, per_view in (running_mean, mean), (running_var, var * count / (count - 1)):
+                for value in per_view.reshape(-1, channels):
+                    running.value = self.decay * running.value + (1 - self.decay) * value
+        else:
+            mean, var = running_mean.value, running_var.value
+        gain = jax.lax.rsqrt(var + self.epsilon)
+        if not self.affine:
+            return ((x - mean) * gain).astype(dtype)
+        gain *= self.param("scale", nn.initializers.ones, channels, float)
+        bias = self.param("bias", nn.initializers.zeros, channels, float)
+        return ((x - mean) * gain + bias).astype(dtype)
