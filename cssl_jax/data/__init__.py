@@ -1,0 +1,1 @@
+"""From files to augmented views: sources, scenarios, the loader and augmentation."""

@@ -1,0 +1,91 @@
+"""A data set as the rest of the library sees it, whatever it was read from."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Self
+
+import numpy as np
+from PIL import Image
+
+from cssl_jax.data.decode import Canvas, to_canvas
+from cssl_jax.settings import Count, Fraction, NonNegative, Positive, Range
+
+ImageSize = Annotated[int, Range(lambda v: 4 <= v <= 1024, "between 4 and 1024")]
+CanvasScale = Annotated[float, Range(lambda v: 1 <= v <= 4, "between 1 and 4")]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    name: str = "folder"
+    path: str = ""
+    download: bool = True
+    image_size: ImageSize = 224
+    canvas_scale: CanvasScale = 1.5
+    test_crop: Fraction = 0.875
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    cache_dir: str = ""
+    cache_gb: NonNegative = 10.0
+    workers: Count = 4
+
+    @property
+    def canvas_size(self) -> int:
+        return round(self.image_size * self.canvas_scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Training and test images under one index."""
+
+    classes: tuple[str, ...]  # By label. A label that the data skip has the name "".
+    labels: np.ndarray
+    is_test: np.ndarray
+    read: Callable[[int, int], Canvas]  # From an image's index and the canvas size.
+    identify: Callable[[int], str]  # Tells an image from others, wherever the data are moved to.
+    origin: str  # For messages, and the run's record.
+    cache_key: str = ""  # Changes when any image does. Empty for data held in memory.
+    domain_names: tuple[str, ...] = ()
+    domains: np.ndarray | None = None  # For each image, an index into `domain_names`.
+
+    def fingerprint(self, indices: np.ndarray) -> str:
+        return digest(f"{self.identify(i)} {self.labels[i]}" for i in indices.tolist())
+
+    def select(self, classes: Sequence[str]) -> Self:
+        """Only the named classes, labelled in that order."""
+        relabel = np.full(len(self.classes), -1, np.int32)
+        relabel[[self.classes.index(name) for name in classes]] = np.arange(len(classes))
+        kept = np.flatnonzero(relabel[self.labels] >= 0)
+        return dataclasses.replace(
+            self,
+            classes=tuple(classes),
+            labels=relabel[self.labels[kept]],
+            is_test=self.is_test[kept],
+            read=lambda i, size: self.read(int(kept[i]), size),
+            identify=lambda i: self.identify(int(kept[i])),
+            cache_key=self.cache_key and digest([self.cache_key, *classes]),
+            domains=None if self.domains is None else self.domains[kept],
+        )
+
+
+def from_arrays(
+    classes: Sequence[str], images: np.ndarray, labels: np.ndarray, is_test: np.ndarray, origin: str
+) -> Dataset:
+    """A data set of uint8 images [image, height, width] or [image, height, width, 3]."""
+
+    def read(index: int, size: int) -> Canvas:
+        if images.shape[1:] == (size, size, 3):
+            return Canvas(images[index], 1.0)
+        return to_canvas(Image.fromarray(images[index]), size)
+
+    def identify(index: int) -> str:
+        return hashlib.sha256(images[index].tobytes()).hexdigest()
+
+    return Dataset(tuple(classes), labels.astype(np.int32), is_test, read, identify, origin)
+
+
+def digest(lines: Iterable[str]) -> str:
+    total = hashlib.sha256()
+    for line in lines:
+        total.update(f"{line}\n".encode(errors="surrogatepass"))
+    return total.hexdigest()[:16]

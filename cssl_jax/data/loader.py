@@ -1,0 +1,69 @@
+"""Batches of canvases, read ahead by Grain's threads.
+
+A training batch is a function of (seed, task, step), so resuming needs no state of the loader.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import grain
+import numpy as np
+
+from cssl_jax.data.batch import Batch
+from cssl_jax.data.cache import CanvasCache
+from cssl_jax.data.dataset import Dataset, DataSettings
+from cssl_jax.data.shuffling import Purpose, generator
+
+
+def steps_per_epoch(images: int, batch_size: int) -> int:
+    """An epoch's last partial batch is dropped. A task smaller than a batch repeats its images."""
+    return max(1, images // batch_size)
+
+
+class Loader:
+    def __init__(self, dataset: Dataset, settings: DataSettings) -> None:
+        self.dataset = dataset
+        self._workers = settings.workers
+        self._cache = CanvasCache(dataset, settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cache.close()
+
+    def shuffled(
+        self, images: np.ndarray, batch_size: int, seeds: tuple[int, ...], steps: range
+    ) -> Iterator[Batch]:
+        """The batches of the given steps, with the images in a new order in each epoch."""
+        per_epoch = steps_per_epoch(len(images), batch_size)
+
+        @functools.lru_cache(maxsize=2)
+        def epoch_order(epoch: int) -> np.ndarray:
+            order = generator(Purpose.BATCHES, *seeds, epoch).permutation(images)
+            return np.resize(order, (per_epoch, batch_size))
+
+        return self._stream(steps, lambda step: epoch_order(step // per_epoch)[step % per_epoch])
+
+    def in_order(self, images: np.ndarray, batch_size: int) -> Iterator[Batch]:
+        """Each image in turn. The last batch is filled up with repeats."""
+        starts = range(0, len(images), batch_size)
+        return self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        canvases, aspects = zip(*map(self._cache.read, indices.tolist()), strict=True)
+        return Batch(
+            np.stack(canvases), np.array(aspects, np.float32), self.dataset.labels[indices]
+        )
+
+    def _stream(self, steps: range, choose: Callable[[int], np.ndarray]) -> Iterator[Batch]:
+        if not steps:
+            return
+        # Threads suffice: Pillow and the cache do their work without the interpreter's lock.
+        options = grain.ReadOptions(self._workers, prefetch_buffer_size=self._workers)
+        source = grain.MapDataset.range(steps.start, steps.stop, steps.step)
+        batches = source.map(lambda step: self.batch(choose(step))).to_iter_dataset(options)
+        with contextlib.closing(iter(batches)) as iterator:
+            yield from iterator

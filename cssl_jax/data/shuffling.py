@@ -1,0 +1,37 @@
+"""Seeded choices among images. They use `RandomState`, whose numbers NumPy never changes."""
+
+import enum
+
+import numpy as np
+
+
+class Purpose(enum.IntEnum):
+    """Keeps the streams apart. Changing a number changes what a seed gives."""
+
+    BATCHES = 0
+    CLASS_ORDER = 1
+    PARTITION = 2
+    FRACTION = 3
+    VALIDATION = 4
+    LABELS = 5
+    PROBE = 6
+
+
+def generator(purpose: Purpose, *seeds: int) -> np.random.RandomState:
+    return np.random.RandomState([purpose, *seeds])
+
+
+def share_of_each_class(
+    labels: np.ndarray, fraction: float, rng: np.random.RandomState, *, spare_one: bool = False
+) -> np.ndarray:
+    """A mask that picks `fraction` of each class, rounded, and at least one image.
+
+    With `spare_one` it never picks a whole class, so it picks nothing from a class of one.
+    """
+    chosen = np.zeros(len(labels), bool)
+    shuffled = rng.permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
+        count = min(max(1, round(fraction * len(members))), len(members) - spare_one)
+        chosen[members[:count]] = True
+    return chosen
