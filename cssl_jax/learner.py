@@ -1,0 +1,170 @@
+"""The training state, and the pure step that joins an objective and a strategy."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jax import Array
+
+from cssl_jax import parallel
+from cssl_jax.data.batch import Batch
+from cssl_jax.data.views import Views
+from cssl_jax.models.model import Model
+from cssl_jax.objectives.base import Forward, Objective
+from cssl_jax.optimizers import Optimizer
+from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskEnd, TaskStart
+
+# What a random key is for. Changing a number changes the weights that a seed gives.
+_BEGIN, _AUGMENT, _PREPARE, _LOSS, _UPDATE, _END = range(6)
+
+
+class TrainState(struct.PyTreeNode):
+    """Everything that training depends on."""
+
+    model: Model
+    opt_state: optax.OptState
+    objective: Any  # Such as a momentum network and a queue.
+    strategy: Any  # Such as a teacher, importances or a reservoir.
+    seed: Array
+    task: Array
+    step: Array  # Within the task.
+    steps: Array
+    steps_per_epoch: Array
+
+    def key(self, purpose: int) -> Array:
+        path = (self.task, self.step, purpose)
+        return functools.reduce(jax.random.fold_in, path, jax.random.key(self.seed))
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    encoder: nn.Module
+    objective: Objective
+    strategy: Strategy
+    optimizer: Optimizer
+    views: Views
+
+    def init(self, seed: int) -> TrainState:
+        """The state before any task."""
+        encoder_key, heads_key, objective_key = jax.random.split(jax.random.key(seed), 3)
+        model = Model().add("encoder", self.encoder, encoder_key)
+        for i, (name, head) in enumerate(self.objective.heads(model.feature_dim).items()):
+            model = model.add(name, head, jax.random.fold_in(heads_key, i))
+        objective = self.objective.init(objective_key, model)
+        zero = jnp.int32(0)
+        return TrainState(model, (), objective, None, jnp.int32(seed), zero, zero, zero, zero)
+
+    def begin_task(
+        self, state: TrainState, index: int, steps: int, steps_per_epoch: int
+    ) -> TrainState:
+        """The state for a task's first step: the optimiser and its schedule start afresh."""
+        state = state.replace(
+            task=jnp.int32(index),
+            step=jnp.int32(0),
+            steps=jnp.int32(steps),
+            steps_per_epoch=jnp.int32(steps_per_epoch),
+        )
+        like, key = self.views.batch_like(), state.key(_BEGIN)
+        start = TaskStart(index, state.model, state.strategy, self.objective, like, key)
+        model, strategy = self.strategy.begin_task(start)
+        opt_state = self.optimizer.init(model.params)
+        state = state.replace(model=model, strategy=strategy, opt_state=opt_state)
+        # A copy: the step donates its state, so a teacher must not share its student's arrays.
+        return jax.tree.map(np.array, state)
+
+    def end_task(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
+        """Runs the strategy's last hook. `batches` gives one pass over the task's images."""
+
+        def gradients() -> Iterator[dict[str, Any]]:
+            for i, batch in enumerate(batches()):
+                yield self._objective_gradient(state.replace(step=np.int32(i)), batch)
+
+        strategy = self.strategy.end_task(TaskEnd(state.model, state.strategy, gradients))
+        return state.replace(strategy=strategy)
+
+    def state_like(self, task: int, ended: bool) -> TrainState:
+        """A state with the structure that it has during or after a task, to restore into."""
+        state = self.init(0)
+        for index in range(task + 1):
+            state = self.begin_task(state, index, 1, 1)
+            if index < task or ended:
+                gradients = functools.partial(iter, [state.model.params])
+                end = TaskEnd(state.model, state.strategy, gradients)
+                state = state.replace(strategy=self.strategy.end_task(end))
+        return state
+
+    @functools.cached_property
+    def step(self) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, Array]]]:
+        """One compiled step on a global batch. The state passed in cannot be used again."""
+        return parallel.across_devices(
+            lambda state, batch: self.learn(state, self.augment(state, batch)), donate=True
+        )
+
+    def augment(self, state: TrainState, batch: Batch) -> Batch:
+        return self.views.augment(batch, state.key(_AUGMENT))
+
+    def learn(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
+        """The next state and the numbers to log, from one device's share of an augmented batch."""
+        batch = self.strategy.prepare(Step(*self._context(state, batch, _PREPARE)))
+        gradient, forward = self.gradient(state, batch)
+
+        rate, rates = self._rates(state, parallel.global_size(len(batch.labels)))
+        params = state.model.params
+        change, opt_state = self.optimizer.update(gradient, state.opt_state, params, rates)
+        model = forward.model.replace(params=optax.apply_updates(params, change))
+
+        progress = state.step.astype(float) / state.steps
+        update = StepUpdate(*self._context(state, batch, _UPDATE), forward, gradient, change, rate)
+        state = state.replace(
+            model=model,
+            opt_state=opt_state,
+            objective=self.objective.update(state.objective, forward, model, progress),
+            strategy=self.strategy.update(update),
+            step=state.step + 1,
+        )
+        terms = {f"loss/{name}": value for name, value in parallel.mean(forward.terms).items()}
+        return state, {"loss": _total(terms), **terms, "learning_rate": rate}
+
+    def gradient(self, state: TrainState, batch: Batch) -> tuple[dict[str, Any], Forward]:
+        """The gradient of the whole loss on the global batch, and the pass that gave it."""
+
+        def loss(params: dict[str, Any]) -> tuple[Array, Forward]:
+            model = state.model.replace(params=params)
+            forward = self.objective.loss(model, state.objective, batch)
+            forward = self.strategy.loss(StepLoss(*self._context(state, batch, _LOSS), forward))
+            return _total(forward.terms), forward
+
+        gradient, forward = jax.grad(loss, has_aux=True)(state.model.params)
+        return parallel.mean(gradient), forward
+
+    @functools.cached_property
+    def _objective_gradient(self) -> Callable[[TrainState, Batch], dict[str, Any]]:
+        plain = dataclasses.replace(self, strategy=Strategy())
+        return parallel.across_devices(
+            lambda state, batch: plain.gradient(state, self.views.augment(batch, state.key(_END)))[
+                0
+            ]
+        )
+
+    def _context(
+        self, state: TrainState, batch: Batch, purpose: int
+    ) -> tuple[Batch, Any, Objective, Array, Callable[[Batch, Array], Batch]]:
+        return batch, state.strategy, self.objective, state.key(purpose), self.views.augment
+
+    def _rates(self, state: TrainState, batch_size: int) -> tuple[Array, dict[str, Any]]:
+        """The scheduled learning rate, and the rate of each tensor."""
+        rate = self.optimizer.rate(batch_size, state.step, state.steps, state.steps_per_epoch)
+        peak, constant = self.optimizer.peak_rate(batch_size), self.objective.constant_rate_parts
+        by_part = {name: peak if name in constant else rate for name in state.model.params}
+        return rate, jax.tree.broadcast(by_part, state.model.params)
+
+
+def _total(terms: dict[str, Array]) -> Array:
+    return jnp.sum(jnp.stack(list(terms.values())))

@@ -1,0 +1,72 @@
+"""MoCo v2+ (Chen et al., 2020; Chen and He, 2021)."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+from jax import Array
+
+from cssl_jax import losses, parallel
+from cssl_jax.buffers import Queue
+from cssl_jax.data.batch import Batch
+from cssl_jax.losses import swap, unit
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+from cssl_jax.objectives import momentum
+from cssl_jax.objectives.base import Contrastive, Forward
+from cssl_jax.settings import Count, Positive, Probability
+
+
+@dataclasses.dataclass(frozen=True)
+class MoCo(Contrastive):
+    """sym nce(u(z_a), u(k_b), queue[b]), the base of AugNeg's Algorithm 1.
+
+    Each view has its own queue, which takes u(k) after the loss.
+    """
+
+    embedding_dim: Count = 128
+    projector_hidden_dim: Count = 2048
+    temperature: Positive = 0.2
+    queue_size: Count = 65536
+    ema_decay: tuple[Probability, Probability] = (0.99, 0.999)
+
+    @property
+    def queue_length(self) -> int:
+        return self.queue_size
+
+    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+        sizes = (feature_dim, self.projector_hidden_dim, self.embedding_dim)
+        return {"projector": MLP(sizes, batch_norm=False)}
+
+    def init(self, key: Array, model: Model) -> Any:
+        queue = Queue.random(key, self.queue_size, self.embedding_dim)
+        return {"momentum": model.only(*momentum.PARTS), "queue": queue}
+
+    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+        features, z, model = model.embed(batch.views, train=True)
+        _, k, momentum_model = state["momentum"].embed(batch.views, train=True)
+        z, k, queue = unit(z), unit(k), state["queue"].entries
+        outputs = {
+            "features": features,
+            "embeddings": z,
+            "positives": swap(k),
+            "negatives": queue,
+            "keys": k,
+            "momentum": momentum_model,
+        }
+        loss = self.contrast(z, swap(k), [queue], self.temperature)
+        return Forward(model, {"contrast": loss}, outputs)
+
+    def contrast(
+        self, anchors: Array, positives: Array, negatives: Sequence[Array], temperature: float
+    ) -> Array:
+        # View a meets the queues of view b. The anchors are swapped, since they are smaller.
+        return losses.queue_nce(swap(anchors), swap(positives), negatives, temperature)
+
+    def update(self, state: Any, forward: Forward, model: Model, progress: Array) -> Any:
+        outputs = forward.outputs
+        return {
+            "momentum": momentum.follow(outputs["momentum"], model, self.ema_decay, progress),
+            "queue": state["queue"].push(parallel.gather(outputs["keys"])),
+        }

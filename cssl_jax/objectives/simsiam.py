@@ -1,0 +1,43 @@
+"""SimSiam (Chen and He, 2021)."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax import Array
+
+from cssl_jax.data.batch import Batch
+from cssl_jax.losses import cosine, swap
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+from cssl_jax.objectives.base import Forward, NonContrastive
+from cssl_jax.settings import Count
+
+
+@dataclasses.dataclass(frozen=True)
+class SimSiam(NonContrastive):
+    """sym -cos(predictor(z_a), stop_gradient(z_b)) (SimSiam's Eq. 4)."""
+
+    embedding_dim: Count = 2048
+    projector_hidden_dim: Count = 2048
+    predictor_hidden_dim: Count = 512
+
+    constant_rate_parts = ("predictor",)
+
+    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+        dim, hidden = self.embedding_dim, self.projector_hidden_dim
+        sizes = (feature_dim, hidden, hidden, dim)
+        return {
+            "projector": MLP(sizes, hidden_bias=False, output_norm=True),
+            "predictor": MLP((dim, self.predictor_hidden_dim, dim), hidden_bias=False),
+        }
+
+    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+        features, z, model = model.embed(batch.views, train=True)
+        predictions, model = model.apply("predictor", z, train=True)
+        loss = -cosine(predictions, jax.lax.stop_gradient(swap(z)))
+        return Forward(model, {"alignment": loss}, {"features": features, "embeddings": z})
+
+    def distill(self, p: Array, f: Array) -> Array:
+        return -cosine(p, f)

@@ -1,0 +1,1 @@
+"""What is kept from earlier tasks: a file per method or close family."""

@@ -1,0 +1,48 @@
+"""CaSSLe (Fini et al., 2022)."""
+
+import dataclasses
+from typing import Any, cast
+
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+from cssl_jax.objectives.base import Forward, TwoView
+from cssl_jax.settings import Count, NonNegative
+from cssl_jax.strategies.base import StepLoss, TaskStart
+from cssl_jax.strategies.teacher import WithTeacher
+
+
+@dataclasses.dataclass(frozen=True)
+class CaSSLe(WithTeacher):
+    """Adds distill_weight · distill(g(z), f): the present embeddings must predict the teacher's.
+
+    `distill` is the objective's own way to compare two embeddings (AugNeg's §3.2).
+    """
+
+    distill_weight: NonNegative = 1.0
+    predictor_hidden_dim: Count = 2048
+    carry_over: bool = False  # Whether g (and AugNeg's teacher queue) outlive a task.
+
+    def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
+        model, state = super().begin_task(task)
+        if state is not None and not self.carries_over(task):
+            dim = cast(TwoView, task.objective).embedding_dim
+            g = MLP((dim, self.predictor_hidden_dim, dim))
+            model = model.add("distill_predictor", g, task.key)
+        return model, state
+
+    def carries_over(self, task: TaskStart) -> bool:
+        return self.carry_over and task.state is not None
+
+    def predict(self, step: StepLoss) -> Forward:
+        """The objective's pass, with the outputs p = g(z) and f."""
+        z = step.forward.outputs["embeddings"]
+        p, model = step.forward.model.apply("distill_predictor", z, train=True)
+        _, f = self.ask_teacher(step)
+        return step.forward.replace(model=model).with_outputs(p=p, f=f)
+
+    def loss(self, step: StepLoss) -> Forward:
+        if step.state is None:
+            return step.forward
+        forward = self.predict(step)
+        distill = cast(TwoView, step.objective).distill(forward.outputs["p"], forward.outputs["f"])
+        return forward.plus(distill=self.distill_weight * distill)

@@ -1,0 +1,23 @@
+"""Less-Forget (Hou et al., 2019), a baseline in AugNeg's Table 1."""
+
+import dataclasses
+
+from cssl_jax.losses import cosine
+from cssl_jax.objectives.base import Forward
+from cssl_jax.settings import NonNegative
+from cssl_jax.strategies.base import StepLoss
+from cssl_jax.strategies.teacher import WithTeacher
+
+
+@dataclasses.dataclass(frozen=True)
+class LessForget(WithTeacher):
+    """Adds weight · (1 - cos) between the encoder's features and the teacher's."""
+
+    weight: NonNegative = 1.0
+
+    def loss(self, step: StepLoss) -> Forward:
+        if step.state is None:
+            return step.forward
+        previous, _ = self.ask_teacher(step)
+        drift = 1 - cosine(step.forward.outputs["features"], previous)
+        return step.forward.plus(less_forget=self.weight * drift)
