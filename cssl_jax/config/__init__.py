@@ -1,0 +1,1 @@
+"""Configs: their keys and checks, their files, and the papers' recipes."""

@@ -1,0 +1,75 @@
+"""Config keys as dotted paths: setting them from text, and comparing two configs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from cssl_jax import settings
+from cssl_jax.config.plan import Plan, key_types
+from cssl_jax.errors import UserError, nearest
+
+# Keys that do not bear on what is trained, and so may change while a run goes on.
+_FREE = (
+    *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
+    *("train.log_every_steps", "checkpoint.", "evaluation."),
+)
+_HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
+
+
+def is_free(key: str) -> bool:
+    return key.startswith(_FREE) and key not in _HOLDS_IMAGES_OUT
+
+
+def flatten(values: dict[str, Any]) -> dict[str, Any]:
+    return traverse_util.flatten_dict(values, sep=".")
+
+
+def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
+    """The keys that affect the weights and differ, each with its old and its new value."""
+    before, after = flatten(old.to_dict()), flatten(new.to_dict())
+    return {
+        key: (value, after[key])
+        for key, value in before.items()
+        if key in after and value != after[key] and not is_free(key)
+    }
+
+
+def override(config: ConfigDict, texts: Mapping[str, str]) -> None:
+    """Sets keys from the text of `--config.KEY=TEXT` flags."""
+    types = _leaf_types(key_types(config.objective.name, config.strategy.name))
+    for key, text in texts.items():
+        if key in ("objective", "strategy", "objective.name", "strategy.name"):
+            raise UserError(
+                f"{key} is not set by a flag, since a method comes with its recipe. "
+                "Choose the methods as in --config=configs/demo.py:moco,cassle."
+            )
+        if key not in types:
+            raise UserError(_unknown(key, list(types), config))
+        value = settings.check(types[key], settings.parse(types[key], text), key)
+        config.update_from_flattened_dict({key: value})
+
+
+def _leaf_types(types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    leaves = {}
+    for name, hint in types.items():
+        if dataclasses.is_dataclass(hint):
+            leaves |= _leaf_types(settings.field_types(hint), f"{prefix}{name}.")
+        else:
+            leaves[prefix + name] = hint
+    return leaves
+
+
+def _unknown(key: str, known: list[str], config: ConfigDict) -> str:
+    section, _, leaf = key.rpartition(".")
+    if section in ("objective", "strategy"):
+        own = [each for each in known if each.startswith(f"{section}.")]
+        others = (
+            f"Did you mean {nearest(key, own)}? It has {', '.join(own)}." if own else "It has none."
+        )
+        return f"The {section} {config[section].name} has no config key {key}. {others}"
+    # The right name in the wrong section is a likelier slip than one of a similar spelling.
+    misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
+    return f"There is no config key {key}. Did you mean {nearest(key, misplaced or known)}?"

@@ -1,0 +1,69 @@
+"""The one place where the names of objectives and strategies become classes."""
+
+from cssl_jax.errors import UserError, nearest
+from cssl_jax.objectives import barlow, byol, moco, simclr, simsiam, vicreg
+from cssl_jax.objectives.base import Contrastive, NonContrastive, Objective, TwoView
+from cssl_jax.strategies import augneg, cassle, importance, less_forget, replay
+from cssl_jax.strategies.base import Strategy
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "moco": moco.MoCo,
+    "simclr": simclr.SimCLR,
+    "supcon": simclr.SupCon,
+    "byol": byol.BYOL,
+    "simsiam": simsiam.SimSiam,
+    "barlow": barlow.BarlowTwins,
+    "vicreg": vicreg.VICReg,
+}
+
+# For each strategy, its class for each kind of objective that it can wrap.
+STRATEGIES: dict[str, dict[type, type[Strategy]]] = {
+    "finetune": {Objective: Strategy},
+    "joint": {Objective: Strategy},  # Fine-tuning on the merged tasks.
+    "cassle": {TwoView: cassle.CaSSLe},
+    "augneg": {Contrastive: augneg.ContrastiveAugNeg, NonContrastive: augneg.NonContrastiveAugNeg},
+    "ewc": {Objective: importance.EWC},
+    "si": {Objective: importance.SI},
+    "der": {Objective: replay.DER},
+    "lump": {Objective: replay.LUMP},
+    "less_forget": {Objective: less_forget.LessForget},
+}
+
+
+def classes(objective: str, strategy: str) -> tuple[type[Objective], type[Strategy]]:
+    """The classes behind two names, or the reason why they do not go together."""
+    for kind, name, known in (
+        ("objective", objective, OBJECTIVES),
+        ("strategy", strategy, STRATEGIES),
+    ):
+        if name not in known:
+            raise UserError(
+                f"There is no {kind} {name!r}. Did you mean {nearest(name, known)}?\n{_choices()}"
+            )
+    objective_class = OBJECTIVES[objective]
+    fitting = [
+        cls for kind, cls in STRATEGIES[strategy].items() if issubclass(objective_class, kind)
+    ]
+    reason = (
+        fitting[0]().refusal(objective_class()) if fitting else "it needs two views' embeddings"
+    )
+    if reason:
+        raise UserError(
+            f"{strategy} cannot be used with {objective}: {reason}. Change one of them."
+        )
+    return objective_class, fitting[0]
+
+
+def split(methods: str) -> tuple[str, str]:
+    """The two names in `objective,strategy`."""
+    names = [name.strip().lower() for name in methods.split(",")]
+    if len(names) != 2:
+        raise UserError(f"{methods!r} does not name two methods.\n{_choices()}")
+    return names[0], names[1]
+
+
+def _choices() -> str:
+    return (
+        "Write them as CONFIG:objective,strategy, such as configs/demo.py:moco,cassle.\n"
+        f"Objectives: {', '.join(OBJECTIVES)}.\nStrategies: {', '.join(STRATEGIES)}."
+    )

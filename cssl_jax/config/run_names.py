@@ -1,0 +1,26 @@
+"""The default name of a run's directory."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from cssl_jax.config import keys
+from cssl_jax.data.dataset import digest
+
+_MAX_LENGTH = 120
+
+
+def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
+    """The config, the methods, the data's folder and the overrides that affect the weights."""
+    parts = [stem, config.objective.name, config.strategy.name]
+    if config.data.name == "folder" and config.data.path:
+        parts.append(Path(config.data.path).expanduser().resolve().name)
+    for key in sorted(key for key in overridden if not keys.is_free(key)):
+        value = config[key]
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+        parts.append(f"{key}={text}")
+    name = "-".join(parts)
+    safe = re.sub(r"[^A-Za-z0-9_.,=+-]", "_", name)[:_MAX_LENGTH]
+    return name if safe == name else f"{safe}-{digest([name])[:8]}"

@@ -1,0 +1,1 @@
+"""Scores a frozen encoder. Nothing here touches a training state."""

@@ -1,0 +1,128 @@
+"""A whole run. For each task: begin, train, end, save, evaluate."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cssl_jax import parallel
+from cssl_jax.checkpoints import Checkpoints, Position
+from cssl_jax.config import keys
+from cssl_jax.config.plan import Plan, check_devices, resolve
+from cssl_jax.data import scenarios, sources
+from cssl_jax.data.loader import Loader
+from cssl_jax.data.scenarios import Task
+from cssl_jax.errors import UserError
+from cssl_jax.monitor import Monitor
+from cssl_jax.run_directory import RunDirectory
+from cssl_jax.scoring import Scorer
+from cssl_jax.summary import summarise
+from cssl_jax.training import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(config: ConfigDict, workdir: Path) -> str:
+    """Starts or resumes the run in `workdir`, and returns its closing tables."""
+    plan, run = resolve(config), RunDirectory(workdir)
+    check_devices(plan, training=True)
+    run.check_plan(plan)
+    dataset = sources.load(plan.data, plan.scenario.domains)
+    tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
+    stages = scenarios.stages([task.held_out for task in tasks], plan.joint)
+    with run.lock(), Loader(dataset, plan.data) as loader:
+        run.prepare(plan, dataset, tasks)
+        with Scorer(run, plan, loader) as scorer:
+            if run.encoder_file(stages[-1][-1]).exists():
+                log.info("The run in %s has finished its training.", workdir)
+            else:
+                log.info("Data: %s\nRun directory: %s", dataset.origin, workdir)
+                _train_stages(plan, run, loader, scorer, tasks, stages)
+            scorer.catch_up()
+            return summarise(scorer.results, scorer.names.values())
+
+
+def evaluate(workdir: Path, overrides: Mapping[str, str], baseline: Path | None = None) -> str:
+    """Scores a run's stored encoders with other evaluation settings, and returns the tables."""
+    run = RunDirectory(workdir)
+    stored = run.plan()
+    config = ConfigDict(stored.to_dict(), type_safe=False)
+    keys.override(config, overrides)
+    plan = resolve(config)
+    if fixed := [
+        key for key in keys.differences(stored, plan) if not key.startswith("evaluation.")
+    ]:
+        raise UserError(
+            f"{fixed[0]} was fixed when the run was trained. `evaluate` takes the keys evaluation.*, "
+            "such as evaluation.transfer.path for other data, and data.path if the data have moved."
+        )
+    check_devices(plan, training=False)
+    if not any(run.path.glob("encoders/*.safetensors")):
+        raise UserError(f"{workdir} has no encoder yet. Train it first.")
+    with run.lock(), Scorer(run, plan) as scorer:
+        if baseline:
+            scorer.check_baseline(RunDirectory(baseline))
+        scorer.catch_up()
+        if baseline:
+            scorer.add_plasticity(RunDirectory(baseline))
+        return summarise(scorer.results, scorer.names.values())
+
+
+def _train_stages(
+    plan: Plan,
+    run: RunDirectory,
+    loader: Loader,
+    scorer: Scorer,
+    tasks: Sequence[Task],
+    stages: list[list[int]],
+) -> None:
+    images = [np.concatenate([tasks[i].train for i in stage]) for stage in stages]
+    run_steps = sum(plan.train.steps(len(each)) for each in images)
+    _announce(plan, images, run_steps)
+    with Checkpoints(run.checkpoints, plan.checkpoint) as checkpoints:
+        if at := checkpoints.latest():
+            state = checkpoints.restore(plan.learner.state_like(at.task, at.ended))
+            log.info("Resuming task %d at step %d of %d.", at.task, state.step, state.steps)
+        elif run.has_training:
+            raise UserError(
+                f"{run.checkpoints} has been emptied, so the run cannot go on. "
+                "Restore it, or choose another --workdir."
+            )
+        else:
+            at, state = Position(task=-1, run_step=0, ended=True), plan.learner.init(plan.seed)
+            run.write_encoder(None, state.model)
+            scorer.catch_up()
+
+        with Monitor(run.tensorboard, at.run_step, run_steps) as monitor:
+            trainer = Trainer(plan.learner, plan.train, loader, monitor, checkpoints)
+            for index in range(max(at.task, 0), len(stages)):
+                label = (
+                    "All tasks" if plan.joint else f"Task {index} ({index + 1} of {len(stages)})"
+                )
+                monitor.describe(label)
+                if index > at.task:
+                    state = trainer.begin(state, index, images[index])
+                if index > at.task or not at.ended:
+                    state = trainer.finish(state, images[index])
+                    trainer.save(state, ended=True)
+                run.write_encoder(stages[index][-1], state.model)
+                monitor.describe(f"{label}, scoring")
+                monitor.record(scorer.catch_up())
+
+
+def _announce(plan: Plan, images: list[np.ndarray], run_steps: int) -> None:
+    devices, batch_size = parallel.devices(), plan.train.batch_size
+    log.info(
+        "Training %s with %s on %d × %s: %s steps of %d images, at a peak learning rate of %.3g.",
+        *(plan.objective_name, plan.strategy_name, len(devices), devices[0].device_kind),
+        *(f"{run_steps:,}", batch_size, plan.optimizer.peak_rate(batch_size)),
+    )
+    if (fewest := min(map(len, images))) < batch_size:
+        log.warning(
+            "A task has only %d images, so a batch of %d repeats some. Consider a lower train.batch_size.",
+            *(fewest, batch_size),
+        )
+    if plan.optimizer.warmup_epochs >= plan.train.epochs:
+        log.warning("Each task ends within the warm-up. Consider a lower optimizer.warmup_epochs.")

@@ -1,0 +1,175 @@
+"""A run's directory: what it holds, and who may write to it. docs/runs.md describes the files."""
+
+import contextlib
+import dataclasses
+import fcntl
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from cssl_jax import storage
+from cssl_jax.config import keys
+from cssl_jax.config.plan import Plan, resolve
+from cssl_jax.data.dataset import Dataset
+from cssl_jax.data.scenarios import Task
+from cssl_jax.errors import UserError, some
+from cssl_jax.models import torch_names
+from cssl_jax.models.model import Model
+from cssl_jax.results import Results
+
+_CONTENTS = ("config.json", "tasks.json", "results.json", "encoders", "checkpoints", "tensorboard")
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "config.json").exists()
+
+    @property
+    def has_training(self) -> bool:
+        """Whether any training would be lost by starting again."""
+        saved = any(entry.name.isdigit() for entry in self.checkpoints.glob("*"))
+        return saved or any(self.path.glob("encoders/task-*"))
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """The system releases this lock when its process ends, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another process is using {self.path}. Wait for it, or stop it."
+                ) from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            yield
+
+    def plan(self) -> Plan:
+        if not self.is_run:
+            raise UserError(
+                f"{self.path} is not a run: it has no config.json. Give a run's --workdir."
+            )
+        return resolve(storage.read_json(self.path / "config.json")["config"])
+
+    def check_plan(self, plan: Plan) -> None:
+        """Refuses a directory that holds something else, or training done with other settings."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Give a directory as --workdir.")
+        if not self.is_run:
+            if foreign := [name for name in _CONTENTS if (self.path / name).exists()]:
+                raise UserError(
+                    f"{self.path} is not a run, and its {some(foreign)} would be overwritten. "
+                    "Choose another --workdir."
+                )
+        elif (changed := keys.differences(self.plan(), plan)) and self.has_training:
+            lines = [f"  {key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items()]
+            remedy = "Use those settings to go on with it, or another --workdir for a new run."
+            raise UserError(
+                "\n".join([f"{self.path} was trained with another config:", *lines, remedy])
+            )
+
+    def check_data(self, dataset: Dataset, tasks: Sequence[Task]) -> None:
+        stored, found = self.tasks(), _describe(dataset, tasks)
+        if stored != found:
+            pairs = zip(stored, found, strict=False)
+            index, (old, new) = next(
+                ((i, p) for i, p in enumerate(pairs) if p[0] != p[1]), (0, ({}, {}))
+            )
+            counts = "{train_images} training and {test_images} test images"
+            if not old:
+                change = f"it has {len(stored)} tasks, and they give {len(found)}"
+            elif counts.format(**old) != counts.format(**new):
+                change = (
+                    f"task {index} had {counts.format(**old)}, and now has {counts.format(**new)}"
+                )
+            else:
+                change = f"task {index} has other images or classes now"
+            raise UserError(
+                f"The data in {dataset.origin} are not those of {self.path}: {change}.\n"
+                "Restore the data, or use another --workdir for a new run. To score this run on "
+                "other data, use `evaluate` with --config.evaluation.transfer.path."
+            )
+
+    def prepare(self, plan: Plan, dataset: Dataset, tasks: Sequence[Task]) -> None:
+        """Makes this the directory of `plan`, keeping any training that it holds."""
+        self.check_plan(plan)
+        if self.has_training:
+            self.check_data(dataset, tasks)
+            # The run's first evaluations keep their claim to the names `linear` and `knn`.
+            self._write_plan(dataclasses.replace(plan, evaluation=self.plan().evaluation))
+            return
+        self._write_plan(plan)
+        for folder in self.tensorboard, self.path / "encoders":
+            shutil.rmtree(folder, ignore_errors=True)
+        described = _describe(dataset, tasks)
+        record = {"origin": dataset.origin, "classes": dataset.classes, "tasks": described}
+        storage.write_json(self.path / "tasks.json", record)
+        shown = ("name", "train_images", "test_images", "held_out")
+        brief = [{key: task[key] for key in shown} for task in described]
+        self.write_results(Results({"tasks": brief, "evaluations": {}}))
+
+    def tasks(self) -> list[dict[str, Any]]:
+        return storage.read_json(self.path / "tasks.json")["tasks"]
+
+    def results(self) -> Results:
+        return Results(storage.read_json(self.path / "results.json"))
+
+    def write_results(self, results: Results) -> None:
+        storage.write_json(self.path / "results.json", results.content)
+
+    def encoder_file(self, task: int | None) -> Path:
+        """The encoder as it was after a task, or before any."""
+        return (
+            self.path
+            / "encoders"
+            / f"{'untrained' if task is None else f'task-{task}'}.safetensors"
+        )
+
+    def write_encoder(self, task: int | None, model: Model) -> None:
+        tensors = torch_names.to_torch(model, "encoder")
+        content = safetensors.numpy.save(tensors, {"format_version": str(storage.FORMAT_VERSION)})
+        storage.write_bytes(self.encoder_file(task), content)
+
+    def encoder(self, task: int | None) -> Model:
+        path, module = self.encoder_file(task), self.plan().encoder.build()
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                storage.check_version(int(file.metadata()["format_version"]), path)
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+        like = Model().add("encoder", module, jax.random.key(0))
+        return torch_names.from_torch(like, "encoder", tensors)
+
+    def _write_plan(self, plan: Plan) -> None:
+        config = plan.to_dict()
+        # Absolute, so that `evaluate` finds the data from any directory.
+        for section in config["data"], config["evaluation"]["transfer"]:
+            section["path"] = section["path"] and str(Path(section["path"]).expanduser().resolve())
+        storage.write_json(self.path / "config.json", {"config": config})
+
+
+def _describe(dataset: Dataset, tasks: Sequence[Task]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": task.name,
+            "classes": np.unique(dataset.labels[task.labelled]).tolist(),
+            "train_images": len(task.train),
+            "test_images": len(task.test),
+            "held_out": task.held_out,
+            "fingerprint": dataset.fingerprint(np.concatenate([task.labelled, task.test])),
+        }
+        for task in tasks
+    ]
