@@ -51,12 +51,12 @@ def evaluate(workdir: Path, overrides: Mapping[str, str], baseline: Path | None 
     config = ConfigDict(stored.to_dict(), type_safe=False)
     keys.override(config, overrides)
     plan = resolve(config)
-    if fixed := [
-        key for key in keys.differences(stored, plan) if not key.startswith("evaluation.")
-    ]:
+    changed = keys.differences(stored, plan)
+    if fixed := [key for key in changed if not key.startswith("evaluation.")]:
         raise UserError(
-            f"{fixed[0]} was fixed when the run was trained. `evaluate` takes the keys evaluation.*, "
-            "such as evaluation.transfer.path for other data, and data.path if the data have moved."
+            f"{fixed[0]} was fixed when the run was trained. `evaluate` takes the keys "
+            "evaluation.*, such as evaluation.transfer.path for other data, and data.path if the "
+            "data have moved."
         )
     check_devices(plan, training=False)
     if not any(run.path.glob("encoders/*.safetensors")):
@@ -121,7 +121,8 @@ def _announce(plan: Plan, images: list[np.ndarray], run_steps: int) -> None:
     )
     if (fewest := min(map(len, images))) < batch_size:
         log.warning(
-            "A task has only %d images, so a batch of %d repeats some. Consider a lower train.batch_size.",
+            "A task has only %d images, so a batch of %d repeats some. "
+            "Consider a lower train.batch_size.",
             *(fewest, batch_size),
         )
     if plan.optimizer.warmup_epochs >= plan.train.epochs:

@@ -39,8 +39,8 @@ class TrainState(struct.PyTreeNode):
     steps_per_epoch: Array
 
     def key(self, purpose: int) -> Array:
-        path = (self.task, self.step, purpose)
-        return functools.reduce(jax.random.fold_in, path, jax.random.key(self.seed))
+        task_key = jax.random.fold_in(jax.random.key(self.seed), self.task)
+        return jax.random.fold_in(jax.random.fold_in(task_key, self.step), purpose)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,11 +147,11 @@ class Learner:
     @functools.cached_property
     def _objective_gradient(self) -> Callable[[TrainState, Batch], dict[str, Any]]:
         plain = dataclasses.replace(self, strategy=Strategy())
-        return parallel.across_devices(
-            lambda state, batch: plain.gradient(state, self.views.augment(batch, state.key(_END)))[
-                0
-            ]
-        )
+
+        def gradient(state: TrainState, batch: Batch) -> dict[str, Any]:
+            return plain.gradient(state, self.views.augment(batch, state.key(_END)))[0]
+
+        return parallel.across_devices(gradient)
 
     def _context(
         self, state: TrainState, batch: Batch, purpose: int

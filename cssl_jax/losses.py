@@ -71,7 +71,7 @@ def matching_nce(x: Array, y: Array, temperature: float) -> Array:
 
 def correlation_errors(x: Array, y: Array) -> tuple[Array, Array]:
     """Σ (C_ii - 1)² and Σ_{i≠j} C_ij², for C the cross-correlation of x and y over the images."""
-    x, y = (jax.nn.standardize(v, axis=-2, epsilon=1e-5, algorithm="stable") for v in (x, y))
+    x, y = _standardised(x), _standardised(y)
     matrix = jnp.einsum("...ni,...nj->...ij", x, y) / x.shape[-2]
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)
     return jnp.mean(jnp.sum((diagonal - 1) ** 2, axis=-1)), jnp.mean(_off_diagonal_squares(matrix))
@@ -88,6 +88,10 @@ def variance_covariance(z: Array) -> tuple[Array, Array]:
 
 def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
+
+
+def _standardised(x: Array) -> Array:
+    return (x - x.mean(axis=-2, keepdims=True)) / jnp.sqrt(x.var(axis=-2, keepdims=True) + 1e-5)
 
 
 def _off_diagonal_squares(matrix: Array) -> Array:

@@ -36,7 +36,7 @@ class Monitor:
         self._writer.close()
 
     def describe(self, activity: str) -> None:
-        self._bar.set_description_str(activity)
+        self._bar.set_description_str(activity, refresh=sys.stderr.isatty())
 
     def advance(self) -> None:
         self.run_step += 1

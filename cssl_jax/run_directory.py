@@ -131,11 +131,8 @@ class RunDirectory:
 
     def encoder_file(self, task: int | None) -> Path:
         """The encoder as it was after a task, or before any."""
-        return (
-            self.path
-            / "encoders"
-            / f"{'untrained' if task is None else f'task-{task}'}.safetensors"
-        )
+        name = "untrained" if task is None else f"task-{task}"
+        return self.path / "encoders" / f"{name}.safetensors"
 
     def write_encoder(self, task: int | None, model: Model) -> None:
         tensors = torch_names.to_torch(model, "encoder")

@@ -33,7 +33,7 @@ class Scorer:
         self._closing = contextlib.ExitStack()
         self._stages = scenarios.stages([task["held_out"] for task in run.tasks()], plan.joint)
         self.results = run.results()
-        self.names = {method: self._open(method) for method in plan.evaluation.methods}
+        self.names: dict[str, str] = {m: self._open(m) for m in plan.evaluation.methods}
 
     def __enter__(self) -> Self:
         return self
@@ -42,7 +42,7 @@ class Scorer:
         self._closing.close()
 
     def catch_up(self) -> dict[str, float]:
-        """Scores each stored encoder where that is missing. Returns the last new mean accuracies."""
+        """Scores the stored encoders that lack a score. Returns the last new mean accuracies."""
         means: dict[str, float] = {}
         rows = range(UNTRAINED, len(self._stages))
         for row in rows if self._plan.evaluation.encoders == "all" else rows[-1:]:

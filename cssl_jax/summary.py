@@ -18,7 +18,7 @@ def summarise(results: Results, names: Iterable[str]) -> str:
         lines.append(f"  {i}: {task['name']} ({'held out; ' * task['held_out']}{counts})")
     for name in names:
         entry = results.evaluations[name]
-        caption = textwrap.wrap(f"{name}: {_caption(entry)}", _WIDTH)
+        caption = _wrap(f"{name}: {_caption(entry)}")
         lines += ["", *caption, *_tables(entry, len(tasks)), *_figures(entry)]
     return "\n".join(lines)
 
@@ -28,10 +28,8 @@ def _caption(entry: dict[str, Any]) -> str:
     if "tasks" in entry:
         scored, source = f"{entry['tasks'][0]['name']}'s", "its"
     else:
-        scored, source = (
-            "each task's",
-            "all tasks'" if settings["scope"] == "shared" else "that task's",
-        )
+        scored = "each task's"
+        source = "all tasks'" if settings["scope"] == "shared" else "that task's"
     images = f"{f'{100 * fraction:g}% of ' * (fraction < 1)}{source} training images"
     if settings["method"] == "knn":
         how = f"a vote of the {settings['knn_neighbors']} nearest of {images}"
@@ -40,8 +38,8 @@ def _caption(entry: dict[str, Any]) -> str:
             f"a linear classifier fitted {'by SGD ' * (settings['protocol'] == 'paper')}to {images}"
         )
     return (
-        f"the percentage of {scored} {settings['split']} images that get the right label from {how}, "
-        "on the frozen encoder's features. Each row is the encoder at one time."
+        f"the percentage of {scored} {settings['split']} images that get the right label from "
+        f"{how}, on the frozen encoder's features. Each row is the encoder at one time."
     )
 
 
@@ -78,14 +76,21 @@ def _figures(entry: dict[str, Any]) -> list[str]:
         )
     if (stability := entry.get("stability")) is not None:
         lines.append(
-            f"  Stability {stability:.1f}: how far earlier tasks end below their best (lower is better)."
+            f"  Stability {stability:.1f}: how far earlier tasks end below their best "
+            "(lower is better)."
         )
     for baseline, plasticity in entry.get("plasticity", {}).items():
         lines.append(
             f"  Plasticity {_number(plasticity)}: accuracy on tasks still to come, less what "
-            f"fine-tuning has after them\n  (higher is better; against {baseline})."
+            f"fine-tuning has after them (higher is better; against {baseline})."
         )
-    return lines
+    return [row for line in lines for row in _wrap(line, indent="    ")]
+
+
+def _wrap(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        text, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def _line(label: str, cells: Sequence[str]) -> str:

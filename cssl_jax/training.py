@@ -67,6 +67,7 @@ class Trainer:
 def _require_finite(values: dict[str, float], task: int, step: int) -> None:
     if broken := [name for name, value in values.items() if not math.isfinite(value)]:
         raise UserError(
-            f"Training diverged: {broken[-1]} is {values[broken[-1]]} by step {step} of task {task}.\n"
+            f"Training diverged: {broken[-1]} is {values[broken[-1]]} by step {step} of "
+            f"task {task}.\n"
             "Start a new run with a lower optimizer.learning_rate, or a lower weight of that term."
         )

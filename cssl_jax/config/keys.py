@@ -53,7 +53,7 @@ def override(config: ConfigDict, texts: Mapping[str, str]) -> None:
 
 
 def _leaf_types(types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for name, hint in types.items():
         if dataclasses.is_dataclass(hint):
             leaves |= _leaf_types(settings.field_types(hint), f"{prefix}{name}.")

@@ -29,9 +29,8 @@ def augneg_paper(methods: str, data: Literal["cifar", "imagenet", "domainnet"]) 
     objective, strategy = config.objective.name, config.strategy.name
     large = data != "cifar"
 
-    config.optimizer.learning_rate = (_AUGNEG_RATES if strategy == "augneg" else _RATES)[objective][
-        large
-    ]
+    rates = _AUGNEG_RATES if strategy == "augneg" else _RATES
+    config.optimizer.learning_rate = rates[objective][large]
     config.optimizer.weight_decay = 1e-5 if objective in ("byol", "simsiam") else 1e-4
     config.optimizer.lars_skips_bias_and_norm = objective != "moco"
     config.evaluation.paper.learning_rate = _PROBE_RATES.get(objective, 3.0)

@@ -66,10 +66,8 @@ class CanvasCache:
             return self._dataset.read(index, self._size)
         record = os.pread(self._file, self._slot, index * self._slot)
         if len(record) == self._slot:
-            (aspect, checksum), pixels = (
-                _HEADER.unpack_from(record),
-                memoryview(record)[_HEADER.size :],
-            )
+            aspect, checksum = _HEADER.unpack_from(record)
+            pixels = memoryview(record)[_HEADER.size :]
             if aspect > 0 and zlib.crc32(pixels) == checksum:
                 return Canvas(np.frombuffer(pixels, np.uint8).reshape(self._size, -1, 3), aspect)
         canvas = self._dataset.read(index, self._size)

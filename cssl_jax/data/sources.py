@@ -50,7 +50,8 @@ def load(settings: DataSettings, domains: Sequence[str] = (), key: str = "data.p
     if len(dataset.classes) != _CLASS_COUNTS.get(name, len(dataset.classes)):
         raise UserError(
             f"{name} has {_CLASS_COUNTS[name]} classes, but there are {len(dataset.classes)} in "
-            f"{dataset.origin}.\nCheck {key}. For other data, set {key.removesuffix('path')}name=folder."
+            f"{dataset.origin}.\n"
+            f"Check {key}. For other data, set {key.removesuffix('path')}name=folder."
         )
     return dataset
 

@@ -59,7 +59,8 @@ def prepare(name: str, download: bool) -> Path:
             )
     if importlib.util.find_spec("tensorflow") is None:
         raise UserError(
-            f"TFDS needs TensorFlow to prepare {name}. In the checkout, run: pip install -e '.[download]'"
+            f"TFDS needs TensorFlow to prepare {name}. "
+            "In the checkout, run: pip install -e '.[download]'"
         )
     log.info("Preparing %s in %s. This happens once.", name, builder.data_dir)
     quiet = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "3"}

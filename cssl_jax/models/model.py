@@ -26,7 +26,9 @@ class Model(struct.PyTreeNode):
     def add(self, name: str, module: nn.Module, key: Array) -> Self:
         """With a newly initialised part, in place of any of that name. Not for use under jit."""
         assert not isinstance(key, jax.core.Tracer), "Parts are added between tasks."
-        example = jax.ShapeDtypeStruct((1, 1, *module.input_shape), jax.dtypes.canonicalize_dtype(float))
+        example = jax.ShapeDtypeStruct(
+            (1, 1, *module.input_shape), jax.dtypes.canonicalize_dtype(float)
+        )
         variables = module.lazy_init(key, example, False)
         return self.replace(
             modules=self.modules.copy({name: module}),

@@ -1,6 +1,7 @@
 """ResNet (He et al., 2016), with torchvision's structure and layer names."""
 
 import flax.linen as nn
+import jax
 from jax import Array
 
 from cssl_jax.models.layers import BatchNorm, conv
@@ -52,7 +53,7 @@ class ResNet(nn.Module):
             x = conv(self.width, 7, "conv1", stride=2, padding=3)(x)
         x = nn.relu(BatchNorm(name="bn1")(x, train))
         if not self.small_stem:
-            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = jax.vmap(lambda view: nn.max_pool(view, (3, 3), (2, 2), ((1, 1), (1, 1))))(x)
         for stage, depth in enumerate(self.depths):
             for i in range(depth):
                 stride = 2 if stage > 0 and i == 0 else 1

@@ -17,7 +17,7 @@ from cssl_jax.settings import Count, NonNegative, Positive
 
 @dataclasses.dataclass(frozen=True)
 class BarlowTwins(NonContrastive):
-    """scale (Σ (C_ii - 1)² + λ Σ_{i≠j} C_ij²), C the cross-correlation of z_a and z_b (its Eq. 1)."""
+    """scale (Σ (C_ii - 1)² + λ Σ_{i≠j} C_ij²), C the cross-correlation of z_a and z_b (Eq. 1)."""
 
     embedding_dim: Count = 2048
     projector_hidden_dim: Count = 2048
