@@ -1,0 +1,74 @@
+import os
+import runpy
+from pathlib import Path
+
+OFFLINE = Path(__file__).parent / "offline"
+runpy.run_path(str(OFFLINE / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = str(OFFLINE)
+os.environ["no_proxy"] = "*"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# The models are tiny, so nearly all the time goes into compiling them.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+)
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+from cssl_jax import main, parallel  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_directories_and_one_device(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
+        patch.setenv("TFDS_DATA_DIR", str(base / "tfds"))
+        patch.setattr(parallel, "devices", lambda: jax.local_devices()[:1])
+        yield
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    def use(count):
+        if jax.local_device_count() < count:
+            pytest.skip(f"needs {count} devices")
+        monkeypatch.setattr(parallel, "devices", lambda: jax.local_devices()[:count])
+
+    return use
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command, checks its status, and returns all that it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main.main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output.err + output.out
+
+    return run
+
+
+@pytest.fixture
+def refused(command):
+    """Runs a command that must end in a short error, and returns that."""
+
+    def run(*arguments):
+        message = command(*arguments, status=2)
+        message = message[message.index("Error: ") :]
+        assert len(message.splitlines()) <= 5, message
+        return message
+
+    return run

@@ -1,0 +1,111 @@
+"""Models, batches and data sets small enough to test with."""
+
+import json
+
+import jax
+import numpy as np
+from PIL import Image
+
+import cssl_jax
+from cssl_jax import parallel
+from cssl_jax.config import keys, plan
+from cssl_jax.data.batch import Batch
+
+SIZE = 8
+SETTINGS = {
+    "data.image_size": SIZE,
+    "data.canvas_scale": 1,
+    "encoder.depths": "1",
+    "encoder.width": 6,
+    "objective.embedding_dim": 4,
+    "objective.projector_hidden_dim": 12,
+    "objective.predictor_hidden_dim": 10,
+    "objective.queue_size": 20,  # Not a multiple of the batch.
+    "strategy.predictor_hidden_dim": 10,
+    "strategy.reservoir_size": 12,
+    "augment.jitter_probability": 0,
+    "train.batch_size": 8,
+    "train.epochs": 2,
+    "optimizer.warmup_epochs": 1,
+    "optimizer.base_batch_size": 16,
+    "evaluation.batch_size": 16,
+    "scenario.num_tasks": 2,
+}
+
+
+def _texts(config, changes):
+    known = keys.flatten(config.to_dict())
+    values = {key: value for key, value in SETTINGS.items() if key in known} | (changes or {})
+    return {key: str(value) for key, value in values.items()}
+
+
+def config(methods="moco,augneg", changes=None):
+    made = cssl_jax.load_config(f"folder:{methods}")
+    keys.override(made, _texts(made, changes))
+    return made
+
+
+def flags(data, workdir, methods="moco,augneg", changes=None):
+    texts = _texts(cssl_jax.load_config(f"folder:{methods}"), {"data.path": data, **(changes or {})})
+    overrides = [f"--config.{key}={text}" for key, text in texts.items()]
+    return [f"--config=configs/folder.py:{methods}", f"--workdir={workdir}", *overrides]
+
+
+def learner(methods="moco,augneg", changes=None):
+    return plan.resolve(config(methods, changes)).learner
+
+
+def batch(seed, size=8):
+    rng = np.random.default_rng(seed)
+    canvases = rng.integers(0, 256, (size, SIZE, SIZE, 3), np.uint8)
+    views = rng.normal(size=(2, size, SIZE, SIZE, 3))
+    return Batch(canvases, np.ones(size, np.float32), rng.integers(0, 3, size, np.int32), views)
+
+
+def plain_batch(seed, size=8):
+    return batch(seed, size).replace(views=None)
+
+
+def on_devices(function, donate=False):
+    """Compiles `function(state, batch)` for batches whose views are already made."""
+    def inner(state, batch):
+        return function(state, batch.replace(views=batch.views.swapaxes(0, 1)))
+
+    compiled = parallel.across_devices(inner, donate=donate)
+    return lambda state, batch: compiled(state, batch.replace(views=batch.views.swapaxes(0, 1)))
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def write_folders(root, classes=4, train=12, test=4):
+    """Noisy images of one colour for each class."""
+    rng = np.random.default_rng(0)
+    for label in range(classes):
+        colour = rng.uniform(40, 215, 3)
+        for split, count in ("train", train), ("test", test):
+            folder = root / split / f"class{label}"
+            folder.mkdir(parents=True)
+            for i in range(count):
+                pixels = colour + rng.normal(0, 25, 3) + rng.normal(0, 30, (10, 12, 3))
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{i}.png")
+    return root
+
+
+def write_domains(root, domains=("photo", "sketch"), classes=3, train=6, test=2):
+    for domain in domains:
+        write_folders(root / domain, classes, train, test)
+        for split in "train", "test":
+            files = sorted((root / domain / split).glob("*/*.png"))
+            lines = [f"{file.relative_to(root)} {file.parent.name[-1]}\n" for file in files]
+            (root / f"{domain}_{split}.txt").write_text("".join(lines))
+    return root
+
+
+def results(workdir):
+    return json.loads((workdir / "results.json").read_text())
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}
