@@ -3,7 +3,7 @@
 from cssl_jax.errors import UserError, nearest
 from cssl_jax.objectives import barlow, byol, moco, simclr, simsiam, vicreg
 from cssl_jax.objectives.base import Contrastive, NonContrastive, Objective, TwoView
-from cssl_jax.strategies import augneg, cassle, importance, less_forget, replay
+from cssl_jax.strategies import augneg, cassle, importance, less_forget, pfr, replay
 from cssl_jax.strategies.base import Strategy
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -27,6 +27,7 @@ STRATEGIES: dict[str, dict[type, type[Strategy]]] = {
     "der": {Objective: replay.DER},
     "lump": {Objective: replay.LUMP},
     "less_forget": {Objective: less_forget.LessForget},
+    "pfr": {Objective: pfr.PFR},
 }
 
 

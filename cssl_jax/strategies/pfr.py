@@ -1,0 +1,36 @@
+"""Projected functional regularisation (Gomez-Villa et al., 2022)."""
+
+import dataclasses
+from typing import Any
+
+from cssl_jax.losses import cosine
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+from cssl_jax.objectives.base import Forward
+from cssl_jax.settings import Count, NonNegative
+from cssl_jax.strategies.base import StepLoss, TaskStart
+from cssl_jax.strategies.teacher import WithTeacher
+
+
+@dataclasses.dataclass(frozen=True)
+class PFR(WithTeacher):
+    """Adds weight · -cos(h(features), the teacher's features), with an MLP h new in each task."""
+
+    weight: NonNegative = 1.0
+    predictor_hidden_dim: Count = 256
+
+    def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
+        model, state = super().begin_task(task)
+        if state is not None:
+            h = MLP((model.feature_dim, self.predictor_hidden_dim, model.feature_dim))
+            model = model.add("feature_predictor", h, task.key)
+        return model, state
+
+    def loss(self, step: StepLoss) -> Forward:
+        if step.state is None:
+            return step.forward
+        features = step.forward.outputs["features"]
+        projected, model = step.forward.model.apply("feature_predictor", features, train=True)
+        previous, _ = self.ask_teacher(step)
+        term = -self.weight * cosine(projected, previous)
+        return step.forward.replace(model=model).plus(pfr=term)
