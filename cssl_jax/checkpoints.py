@@ -9,6 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from cssl_jax import storage
+from cssl_jax.errors import UserError
 from cssl_jax.settings import Count
 
 T = TypeVar("T")
@@ -67,7 +68,13 @@ class Checkpoints:
 
     def _restore(self, item: str, args: Any) -> Any:
         latest = self._manager.latest_step()
-        return self._manager.restore(latest, args=ocp.args.Composite(**{item: args}))[item]
+        try:
+            return self._manager.restore(latest, args=ocp.args.Composite(**{item: args}))[item]
+        except (ValueError, KeyError, OSError) as error:
+            raise UserError(
+                f"Cannot read {self.directory / str(latest)}: {str(error).splitlines()[0][:200]}\n"
+                "Restore it from a copy, or move it away to go on from the checkpoint before it."
+            ) from error
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -92,6 +92,8 @@ def _train_stages(
             )
         else:
             at, state = Position(task=-1, run_step=0, ended=True), plan.learner.init(plan.seed)
+            if not plan.evaluation.starts_with_all_images:
+                loader.check(np.unique(np.concatenate([np.r_[t.labelled, t.test] for t in tasks])))
             run.write_encoder(None, state.model)
             scorer.catch_up()
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cssl_jax.errors import UserError
 
@@ -16,13 +16,17 @@ class Canvas(NamedTuple):
 
 def decode(file: Path | IO[bytes], size: int, name: str) -> Canvas:
     try:
-        with Image.open(file) as image:
+        # Given a path, Pillow maps a TIFF into memory, and then garbles one that is to be turned.
+        stream = file.open("rb") if isinstance(file, Path) else file
+        with stream, Image.open(stream) as image:
             width, height = image.size
             image.draft(None, (size, size))  # A large JPEG then decodes at 1/2, 1/4 or 1/8.
             drafted = image.size
             ImageOps.exif_transpose(image, in_place=True)
             aspect = width / height if image.size == drafted else height / width
             return Canvas(to_canvas(image, size).pixels, aspect)
+    except UnidentifiedImageError:
+        raise UserError(f"{name} is not an image of a known format. Repair or remove it.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {name}: {error}\nRepair or remove it.") from error
 
@@ -33,7 +37,8 @@ def to_canvas(image: Image.Image, size: int) -> Canvas:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip at 255.
+    # Pillow's own conversion would clip 16 bits at 255.
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError("it has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")

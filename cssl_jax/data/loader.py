@@ -10,6 +10,7 @@ from typing import Self
 
 import grain
 import numpy as np
+from tqdm import tqdm
 
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.cache import CanvasCache
@@ -50,7 +51,13 @@ class Loader:
     def in_order(self, images: np.ndarray, batch_size: int) -> Iterator[Batch]:
         """Each image in turn. The last batch is filled up with repeats."""
         starts = range(0, len(images), batch_size)
-        return self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
+        batches = self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
+        return iter(tqdm(batches, "Reading", len(starts), leave=False, disable=None, delay=5))
+
+    def check(self, images: np.ndarray) -> None:
+        """Reads the images once, so that a damaged one stops a run before it has trained."""
+        for _ in self.in_order(images, 64):
+            pass
 
     def batch(self, indices: np.ndarray) -> Batch:
         canvases, aspects = zip(*map(self._cache.read, indices.tolist()), strict=True)

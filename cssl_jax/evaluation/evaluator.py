@@ -57,6 +57,12 @@ class EvaluationSettings:
     def validation(self) -> float:
         return self.validation_fraction if self.split == "validation" else 0
 
+    @property
+    def starts_with_all_images(self) -> bool:
+        """Whether scoring the untrained encoder reads every image of the run."""
+        whole = self.label_fraction == 1 and self.scope == "shared" and not self.transfer
+        return bool(self.methods) and self.encoders == "all" and whole
+
 
 class Scores(NamedTuple):
     """Accuracies in percent, one for each task."""
