@@ -1,19 +1,27 @@
 import os
 import runpy
+import shutil
+import sys
+import types
 from pathlib import Path
 
 OFFLINE = Path(__file__).parent / "offline"
 runpy.run_path(str(OFFLINE / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = str(OFFLINE)
 os.environ["no_proxy"] = "*"
+os.environ["OMP_NUM_THREADS"] = "1"  # The tests already use every core.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The models are tiny, so nearly all the time goes into compiling them.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
 )
 
+# Keeps TensorBoard's reader from importing TensorFlow.
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
+
 import jax  # noqa: E402
 import pytest  # noqa: E402
+import tiny  # noqa: E402
 
 from cssl_jax import main, parallel  # noqa: E402
 
@@ -72,3 +80,21 @@ def refused(command):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return tiny.write_folders(tmp_path_factory.mktemp("data") / "photos")
+
+
+@pytest.fixture(scope="session")
+def _finished(photos, tmp_path_factory, _own_directories_and_one_device):
+    workdir = tmp_path_factory.mktemp("finished") / "run"
+    assert main.main(tiny.flags(photos, workdir)) == 0
+    return workdir
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    """A copy of a whole run of `tiny.flags` on `photos`."""
+    return shutil.copytree(_finished, tmp_path / "finished")

@@ -46,7 +46,9 @@ def config(methods="moco,augneg", changes=None):
 
 
 def flags(data, workdir, methods="moco,augneg", changes=None):
-    texts = _texts(cssl_jax.load_config(f"folder:{methods}"), {"data.path": data, **(changes or {})})
+    texts = _texts(
+        cssl_jax.load_config(f"folder:{methods}"), {"data.path": data, **(changes or {})}
+    )
     overrides = [f"--config.{key}={text}" for key, text in texts.items()]
     return [f"--config=configs/folder.py:{methods}", f"--workdir={workdir}", *overrides]
 
@@ -68,6 +70,7 @@ def plain_batch(seed, size=8):
 
 def on_devices(function, donate=False):
     """Compiles `function(state, batch)` for batches whose views are already made."""
+
     def inner(state, batch):
         return function(state, batch.replace(views=batch.views.swapaxes(0, 1)))
 

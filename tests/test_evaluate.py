@@ -1,0 +1,96 @@
+"""`cssl-jax evaluate`, on the encoders that a run has stored."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+
+
+def evaluations(run):
+    return tiny.results(run)["evaluations"]
+
+
+def test_it_adds_to_the_results_and_replaces_nothing(finished, command):
+    before, weights = evaluations(finished), tiny.contents(finished / "encoders")
+    output = command("evaluate", finished, "--config.evaluation.label_fraction=0.1")
+    after = evaluations(finished)
+    assert list(after) == [*before, "linear:label_fraction=0.1", "knn:label_fraction=0.1"]
+    assert {name: after[name] for name in before} == before
+    assert "10% of all tasks' training images" in " ".join(output.split())
+    assert tiny.contents(finished / "encoders") == weights
+
+    command("evaluate", finished, "--config.evaluation.label_fraction=0.1")
+    assert evaluations(finished) == after
+
+
+def test_it_finds_the_scores_that_training_did(finished, command):
+    results = tiny.results(finished)
+    (finished / "results.json").write_text(json.dumps(results | {"evaluations": {}}))
+    command("evaluate", finished)
+    assert tiny.results(finished) == results
+
+
+def test_a_probe_for_each_task_chooses_only_among_its_classes(finished, command):
+    flags = ["--config.evaluation.scope=per_task", "--config.scenario.num_tasks=2"]
+    command("evaluate", finished, *flags)
+    found = evaluations(finished)
+    assert np.mean(found["knn:scope=per_task"]["accuracy"]) > np.mean(found["knn"]["accuracy"])
+
+
+def test_transfer_to_other_data(finished, command, tmp_path):
+    other = tiny.write_folders(tmp_path / "birds", classes=6, train=5, test=2)
+    flags = [f"--config.evaluation.transfer.path={other}", "--config.evaluation.encoders=last"]
+    assert "birds's test images" in command("evaluate", finished, *flags)
+    entry = evaluations(finished)["linear:transfer=birds"]
+    assert entry["tasks"] == [{"name": "birds", "train_images": 30, "test_images": 12}]
+    assert entry["accuracy"] == [[None], [entry["final"]]]
+    assert entry["final"] > 100 / 6
+
+
+def test_transfer_to_one_domain_at_another_size(finished, command, tmp_path):
+    other = tiny.write_domains(tmp_path / "net")
+    flags = {"path": other, "domain": "sketch", "image_size": 12}
+    flags = [f"--config.evaluation.transfer.{key}={value}" for key, value in flags.items()]
+    command("evaluate", finished, *flags, "--config.evaluation.methods=knn")
+    assert evaluations(finished)["knn:transfer=net/sketch@12px"]["tasks"][0]["train_images"] == 18
+
+
+def test_the_papers_protocol(finished, command):
+    flags = {"protocol": "paper", "methods": "linear", "encoders": "last", "paper.batch_size": 8}
+    command("evaluate", finished, *(f"--config.evaluation.{k}={v}" for k, v in flags.items()))
+    [entry] = [
+        e for e in evaluations(finished).values() if e["settings"].get("protocol") == "paper"
+    ]
+    assert entry["final"] > 50
+
+
+def test_plasticity_against_a_fine_tuning_run(finished, photos, command, refused, tmp_path):
+    baseline = tmp_path / "finetune"
+    command(*tiny.flags(photos, baseline, "moco,finetune"))
+    assert "Plasticity" in command("evaluate", finished, f"--baseline={baseline}")
+    ours, theirs = evaluations(finished)["knn"], evaluations(baseline)["knn"]
+    assert ours["plasticity"] == {str(baseline): ours["accuracy"][0][1] - theirs["accuracy"][1][1]}
+    assert "must be a finetune run" in refused("evaluate", baseline, f"--baseline={finished}")
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--config.encoder.width=5", "was fixed when the run was trained"),
+        ("--config.evaluation.transfer.path=nowhere", "evaluation.transfer.path is nowhere"),
+        ("--config.evaluation.transfer.domain=sketch", "Name the data to transfer to"),
+    ],
+)
+def test_refusals_leave_the_run_as_it_is(flag, words, finished, refused):
+    before = tiny.contents(finished)
+    assert words in refused("evaluate", finished, flag)
+    assert tiny.contents(finished) == before
+
+
+def test_data_that_have_moved(finished, photos, command, tmp_path):
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    flags = [f"--config.data.path={moved}", "--config.evaluation.knn_neighbors=1"]
+    command("evaluate", finished, *flags)
+    assert list(evaluations(finished)) == ["linear", "knn", "knn:knn_neighbors=1"]
