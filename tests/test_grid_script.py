@@ -1,0 +1,76 @@
+"""launch/grid.sh: its commands are valid, and are the cells of the paper's tables."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+from cssl_jax import experiment
+from cssl_jax.config import keys, plan
+
+SCRIPT = Path(__file__).parents[1] / "launch" / "grid.sh"
+
+
+def commands(*arguments, **variables):
+    line = [SCRIPT, "--dry-run", *arguments]
+    output = subprocess.check_output(line, text=True, env=os.environ | variables)
+    return [shlex.split(line)[1:] for line in output.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("table", "runs", "probes"),
+    [
+        *[(1, 32, 32), (2, 12, 12), (3, 72, 72), (4, 6, 36), (5, 5, 5), (6, 16, 16)],
+        *[(7, 24, 72), (8, 24, 24), (9, 8, 8), (10, 15, 15), (11, 10, 10), (12, 10, 10)],
+    ],
+)
+def test_every_cell_is_a_valid_command(table, runs, probes, command, monkeypatch):
+    configs, scored = {}, []
+
+    def train(config, workdir):
+        plan.resolve(config)
+        configs[workdir] = config
+
+    def evaluate(workdir, overrides, baseline):
+        keys.override(configs[workdir], overrides)
+        scored.append((workdir, plan.resolve(configs[workdir]).evaluation))
+
+    monkeypatch.setattr(experiment, "train", train)
+    monkeypatch.setattr(experiment, "evaluate", evaluate)
+    for arguments in commands(str(table), "--seeds=0"):
+        command(*arguments)
+    assert (len(configs), len(set(scored))) == (runs, probes)
+
+
+def test_seeds_paths_and_overrides_reach_each_run():
+    lines = commands("5", "--seeds=0,4", "--config.train.epochs=2", CIFAR100="my $(data)")
+    assert len(lines) == 20
+    assert lines[10] == [
+        "--config=cifar100:moco,augneg",
+        "--workdir=runs/augneg/cifar100-moco-augneg-seed=4",
+        "--config.seed=4",
+        "--config.scenario.class_order=seeded",
+        "--config.data.path=my $(data)",
+        "--config.train.epochs=2",
+    ]
+
+
+@pytest.mark.slow
+def test_a_second_pass_skips_what_is_finished(photos, tmp_path):
+    script = shutil.copy(SCRIPT, tmp_path)
+    (tmp_path / "local.sh").write_text(f'#!/bin/sh\n"{sys.executable}" -m cssl_jax.main "$@"\n')
+    (tmp_path / "local.sh").chmod(0o755)
+    smaller = {"data.name": "folder", "scenario.class_order": "natural"}
+    smaller |= {"evaluation.paper.epochs": 1, "evaluation.paper.batch_size": 8}
+    flags = tiny.flags(photos, "", "moco,cassle", smaller)[2:]
+    line = [script, "5", "--seeds=0", f"--out={tmp_path / 'runs'}", *flags]
+    first = subprocess.run(line, check=True, capture_output=True, text=True)
+    before = tiny.contents(tmp_path / "runs")
+    second = subprocess.run(line, check=True, capture_output=True, text=True)
+    assert (first.stderr.count("Training moco"), second.stderr.count("Training moco")) == (5, 0)
+    assert tiny.contents(tmp_path / "runs") == before
