@@ -1,7 +1,7 @@
 """Five tasks of two handwritten digits each, in a few minutes on two cores. No download.
 
     launch/local.sh --config=configs/demo.py
-    launch/local.sh --config=configs/demo.py:moco,finetune
+    launch/local.sh --config=configs/demo.py:mae,finetune
 
 docs/results.md has the accuracies to expect.
 """
@@ -13,12 +13,25 @@ from cssl_jax.config import recipes
 
 def get_config(methods: str = "moco,augneg") -> ConfigDict:
     config = recipes.small(methods, hidden_dim=256, embedding_dim=64, queue_size=256)
-    config.data.update(name="digits", image_size=16, canvas_scale=1.75, test_crop=1.0)
-    config.data.update(mean=(0.13,) * 3, std=(0.31,) * 3)
+    config.data.update(name="digits", mean=(0.13,) * 3, std=(0.31,) * 3, test_crop=1.0)
     config.scenario.num_tasks = 5
-    # A mirrored digit is another sign, and the images have no colour.
-    config.augment.update(crop_scale_from=0.5, flip_probability=0.0, grey_probability=0.0)
-    config.augment.update(jitter_probability=0.0, solarize_probability=(0.0, 0.0))
-    config.train.update(epochs=20, batch_size=64)
-    config.optimizer.update(warmup_epochs=2.0, base_batch_size=128)
+    config.train.update(epochs=30, batch_size=64)
+    config.evaluation.finetune.update(epochs=10, batch_size=64, learning_rate=8e-3)
+    # A mirrored digit is another sign, and a small part of one could be any.
+    for recipe in config.augment, config.evaluation.paper, config.evaluation.finetune:
+        recipe.update(flip_probability=0.0, crop_scale_from=0.7)
+
+    if config.encoder.name == "resnet18":
+        config.data.update(image_size=20, canvas_scale=1.4)
+        config.encoder.update(depths=(1, 1), width=32, stem="standard")
+        config.optimizer.update(warmup_epochs=2.0, base_batch_size=384)
+    else:
+        config.data.update(image_size=16, canvas_scale=1.75)
+    if config.augment.jitter_probability:
+        # Without jitter and blur, the ink's strength alone tells one image from another.
+        config.augment.update(jitter=(0.8, 0.8, 0.0, 0.0), blur_probability=(0.5, 0.5))
+        config.augment.update(grey_probability=0.0, solarize_probability=(0.0, 0.0))
+        config.augment.crop_scale_from = 0.4
+    if config.objective.name == "moco":
+        config.objective.temperature = 0.5
     return config

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from cssl_jax import parallel
+from cssl_jax import parallel, plasticity, pretrained
 from cssl_jax.checkpoints import Checkpoints, Position
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan, check_devices, resolve
-from cssl_jax.data import scenarios, sources
+from cssl_jax.data import sources
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Task
 from cssl_jax.errors import UserError
+from cssl_jax.models.model import Model
 from cssl_jax.monitor import Monitor
 from cssl_jax.run_directory import RunDirectory
 from cssl_jax.scoring import Scorer
@@ -31,17 +32,17 @@ def train(config: ConfigDict, workdir: Path) -> str:
     run.check_plan(plan)
     dataset = sources.load(plan.data, plan.scenario.domains)
     tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
-    stages = scenarios.stages([task.held_out for task in tasks], plan.joint)
+    start = pretrained.load(plan) if plan.encoder.init_from and not run.has_training else None
     with run.lock(), Loader(dataset, plan.data) as loader:
         run.prepare(plan, dataset, tasks)
         with Scorer(run, plan, loader) as scorer:
-            if run.encoder_file(stages[-1][-1]).exists():
+            if run.is_finished:
                 log.info("The run in %s has finished its training.", workdir)
             else:
                 log.info("Data: %s\nRun directory: %s", dataset.origin, workdir)
-                _train_stages(plan, run, loader, scorer, tasks, stages)
+                _train_stages(plan, run, loader, scorer, tasks, start)
             scorer.catch_up()
-            return summarise(scorer.results, scorer.names.values())
+            return summarise(scorer.results, scorer.names.values(), bool(plan.encoder.init_from))
 
 
 def evaluate(workdir: Path, overrides: Mapping[str, str], baseline: Path | None = None) -> str:
@@ -62,12 +63,14 @@ def evaluate(workdir: Path, overrides: Mapping[str, str], baseline: Path | None 
     if not any(run.path.glob("encoders/*.safetensors")):
         raise UserError(f"{workdir} has no encoder yet. Train it first.")
     with run.lock(), Scorer(run, plan) as scorer:
+        results, names = scorer.results, scorer.names.values()
         if baseline:
-            scorer.check_baseline(RunDirectory(baseline))
+            plasticity.check(run, RunDirectory(baseline), plan.evaluation, results, names)
         scorer.catch_up()
         if baseline:
-            scorer.add_plasticity(RunDirectory(baseline))
-        return summarise(scorer.results, scorer.names.values())
+            plasticity.add(results, RunDirectory(baseline), names)
+            run.write_results(results)
+        return summarise(results, names, bool(plan.encoder.init_from))
 
 
 def _train_stages(
@@ -76,14 +79,17 @@ def _train_stages(
     loader: Loader,
     scorer: Scorer,
     tasks: Sequence[Task],
-    stages: list[list[int]],
+    start: Model | None,
 ) -> None:
+    stages = run.stages()
     images = [np.concatenate([tasks[i].train for i in stage]) for stage in stages]
     run_steps = sum(plan.train.steps(len(each)) for each in images)
-    _announce(plan, images, run_steps)
+    if stages:
+        _announce(plan, images, run_steps)
     with Checkpoints(run.checkpoints, plan.checkpoint) as checkpoints:
         if at := checkpoints.latest():
-            state = checkpoints.restore(plan.learner.state_like(at.task, at.ended))
+            classes = [loader.classes(each) for each in images[: at.task + 1]]
+            state = checkpoints.restore(plan.learner.state_like(classes, at.ended))
             log.info("Resuming task %d at step %d of %d.", at.task, state.step, state.steps)
         elif run.has_training:
             raise UserError(
@@ -91,25 +97,27 @@ def _train_stages(
                 "Restore it, or choose another --workdir."
             )
         else:
-            at, state = Position(task=-1, run_step=0, ended=True), plan.learner.init(plan.seed)
-            if not plan.evaluation.starts_with_all_images:
+            if not plan.evaluation.starts_with_all_images and stages:
                 loader.check(np.unique(np.concatenate([np.r_[t.labelled, t.test] for t in tasks])))
-            run.write_encoder(None, state.model)
+            at = Position(task=-1, run_step=0, ended=True)
+            state = plan.learner.init(plan.seed, start)
+            run.write_encoder(None, state)
             scorer.catch_up()
+        if not stages:
+            return
 
         with Monitor(run.tensorboard, at.run_step, run_steps) as monitor:
             trainer = Trainer(plan.learner, plan.train, loader, monitor, checkpoints)
             for index in range(max(at.task, 0), len(stages)):
-                label = (
-                    "All tasks" if plan.joint else f"Task {index} ({index + 1} of {len(stages)})"
-                )
+                is_joint = len(stages[index]) > 1
+                label = "All tasks" if is_joint else f"Task {index} ({index + 1} of {len(stages)})"
                 monitor.describe(label)
                 if index > at.task:
                     state = trainer.begin(state, index, images[index])
                 if index > at.task or not at.ended:
                     state = trainer.finish(state, images[index])
                     trainer.save(state, ended=True)
-                run.write_encoder(stages[index][-1], state.model)
+                run.write_encoder(stages[index][-1], state)
                 monitor.describe(f"{label}, scoring")
                 monitor.record(scorer.catch_up())
 

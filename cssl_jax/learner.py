@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -16,13 +16,14 @@ from jax import Array
 from cssl_jax import parallel
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.views import Views
+from cssl_jax.layerwise import Layerwise
 from cssl_jax.models.model import Model
 from cssl_jax.objectives.base import Forward, Objective
 from cssl_jax.optimizers import Optimizer
 from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskEnd, TaskStart
 
 # What a random key is for. Changing a number changes the weights that a seed gives.
-_BEGIN, _AUGMENT, _PREPARE, _LOSS, _UPDATE, _END = range(6)
+_BEGIN, _AUGMENT, _PREPARE, _LOSS, _UPDATE, _END, _HEAD, _OBJECTIVE = range(8)
 
 
 class TrainState(struct.PyTreeNode):
@@ -51,18 +52,23 @@ class Learner:
     optimizer: Optimizer
     views: Views
 
-    def init(self, seed: int) -> TrainState:
-        """The state before any task."""
+    def init(self, seed: int, start: Model | None = None) -> TrainState:
+        """The state before any task, with the encoder `start` or a random one."""
         encoder_key, heads_key, objective_key = jax.random.split(jax.random.key(seed), 3)
-        model = Model().add("encoder", self.encoder, encoder_key)
-        for i, (name, head) in enumerate(self.objective.heads(model.feature_dim).items()):
+        model = start or Model().add("encoder", self.encoder, encoder_key)
+        for i, (name, head) in enumerate(self.objective.heads(self.encoder).items()):
             model = model.add(name, head, jax.random.fold_in(heads_key, i))
         objective = self.objective.init(objective_key, model)
         zero = jnp.int32(0)
         return TrainState(model, (), objective, None, jnp.int32(seed), zero, zero, zero, zero)
 
     def begin_task(
-        self, state: TrainState, index: int, steps: int, steps_per_epoch: int
+        self,
+        state: TrainState,
+        index: int,
+        steps: int,
+        steps_per_epoch: int,
+        classes: Sequence[int] = (),
     ) -> TrainState:
         """The state for a task's first step: the optimiser and its schedule start afresh."""
         state = state.replace(
@@ -71,11 +77,16 @@ class Learner:
             steps=jnp.int32(steps),
             steps_per_epoch=jnp.int32(steps_per_epoch),
         )
+        model, objective = self.objective.begin_task(
+            state.objective, state.model, np.array(classes), state.key(_HEAD)
+        )
         like, key = self.views.batch_like(), state.key(_BEGIN)
-        start = TaskStart(index, state.model, state.strategy, self.objective, like, key)
+        start = TaskStart(index, model, state.strategy, self.objective, like, key)
         model, strategy = self.strategy.begin_task(start)
         opt_state = self.optimizer.init(model.params)
-        state = state.replace(model=model, strategy=strategy, opt_state=opt_state)
+        state = state.replace(
+            model=model, objective=objective, strategy=strategy, opt_state=opt_state
+        )
         # A copy: the step donates its state, so a teacher must not share its student's arrays.
         return jax.tree.map(np.array, state)
 
@@ -89,12 +100,12 @@ class Learner:
         strategy = self.strategy.end_task(TaskEnd(state.model, state.strategy, gradients))
         return state.replace(strategy=strategy)
 
-    def state_like(self, task: int, ended: bool) -> TrainState:
-        """A state with the structure that it has during or after a task, to restore into."""
+    def state_like(self, classes: Sequence[Sequence[int]], ended: bool) -> TrainState:
+        """A state to restore into, as it is in or after the last of the tasks with `classes`."""
         state = self.init(0)
-        for index in range(task + 1):
-            state = self.begin_task(state, index, 1, 1)
-            if index < task or ended:
+        for index, own in enumerate(classes):
+            state = self.begin_task(state, index, 1, 1, own)
+            if index < len(classes) - 1 or ended:
                 gradients = functools.partial(iter, [state.model.params])
                 end = TaskEnd(state.model, state.strategy, gradients)
                 state = state.replace(strategy=self.strategy.end_task(end))
@@ -116,9 +127,15 @@ class Learner:
         gradient, forward = self.gradient(state, batch)
 
         rate, rates = self._rates(state, parallel.global_size(len(batch.labels)))
-        params = state.model.params
+        params, hold = state.model.params, functools.partial(self._layerwise.hold, state.task)
+        zeros = optax.tree.zeros_like(params)
+        gradient = hold(zeros, gradient)
         change, opt_state = self.optimizer.update(gradient, state.opt_state, params, rates)
-        model = forward.model.replace(params=optax.apply_updates(params, change))
+        change = hold(zeros, change)
+        model = forward.model.replace(
+            params=optax.apply_updates(params, change),
+            batch_stats=hold(state.model.batch_stats, forward.model.batch_stats),
+        )
 
         progress = state.step.astype(float) / state.steps
         update = StepUpdate(*self._context(state, batch, _UPDATE), forward, gradient, change, rate)
@@ -137,7 +154,7 @@ class Learner:
 
         def loss(params: dict[str, Any]) -> tuple[Array, Forward]:
             model = state.model.replace(params=params)
-            forward = self.objective.loss(model, state.objective, batch)
+            forward = self.objective.loss(model, state.objective, batch, state.key(_OBJECTIVE))
             forward = self.strategy.loss(StepLoss(*self._context(state, batch, _LOSS), forward))
             return _total(forward.terms), forward
 
@@ -162,8 +179,14 @@ class Learner:
         """The scheduled learning rate, and the rate of each tensor."""
         rate = self.optimizer.rate(batch_size, state.step, state.steps, state.steps_per_epoch)
         peak, constant = self.optimizer.peak_rate(batch_size), self.objective.constant_rate_parts
-        by_part = {name: peak if name in constant else rate for name in state.model.params}
-        return rate, jax.tree.broadcast(by_part, state.model.params)
+        params = state.model.params
+        by_part: dict[str, Any] = {name: peak if name in constant else rate for name in params}
+        by_part["encoder"] = self._layerwise.rates(params["encoder"], rate)
+        return rate, jax.tree.broadcast(by_part, params)
+
+    @property
+    def _layerwise(self) -> Layerwise:
+        return Layerwise(self.optimizer, self.encoder.levels, len(self.encoder.blocks))
 
 
 def _total(terms: dict[str, Array]) -> Array:

@@ -11,11 +11,14 @@ from tqdm import tqdm
 
 
 class Monitor:
-    def __init__(self, directory: Path, run_step: int, run_steps: int) -> None:
+    def __init__(self, directory: Path | None, run_step: int, run_steps: int) -> None:
         self.run_step = run_step
         # What an interrupted run logged after its last checkpoint is about to be logged again.
         self._writer = SummaryWriter(
-            str(directory.resolve()), purge_step=run_step + 1, filename_suffix=f".{os.getpid()}"
+            str(directory and directory.resolve()),
+            purge_step=run_step + 1,
+            filename_suffix=f".{os.getpid()}",
+            write_to_disk=directory is not None,
         )
         self._bar = tqdm(
             total=run_steps,
@@ -26,6 +29,7 @@ class Monitor:
             maxinterval=60,
             dynamic_ncols=True,
             leave=False,
+            disable=directory is None and not sys.stderr.isatty(),
         )
 
     def __enter__(self) -> Self:

@@ -26,41 +26,51 @@ class Results:
             return found
         names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
         name = next(each for each in names if each not in self.evaluations)
-        blank = [None] * len(tasks or self.content["tasks"])
         self.evaluations[name] = {
             "settings": settings,
             **({"tasks": tasks} if tasks else {}),
             "rows": [],
-            "untrained": blank,
+            "untrained": [None] * len(tasks or self.content["tasks"]),
             "accuracy": [],
             "final": None,
-            "top5": {"untrained": blank, "accuracy": []},
+            "also": {},
         }
         return name
 
-    def has(self, name: str, row: int) -> bool:
-        entry = self.evaluations[name]
-        rows = [entry["untrained"]] if row == UNTRAINED else entry["accuracy"][row : row + 1]
-        return any(value is not None for values in rows for value in values)
+    def scored(self, name: str, row: int) -> set[int]:
+        """The tasks that have a score in this row."""
+        lines = [
+            line
+            for untrained, trained in _tables(self.evaluations[name]).values()
+            for line in ([untrained] if row == UNTRAINED else trained[row : row + 1])
+        ]
+        return {i for line in lines for i, value in enumerate(line) if value is not None}
 
     def record(self, name: str, row: int, scores: Scores, stages: Sequence[Sequence[int]]) -> None:
         """Enters the scores of the encoder after `stages[row]`, and renews the summaries."""
         entry = self.evaluations[name]
-        for table, values in (entry, scores.top1), (entry["top5"], scores.top5):
-            if row == UNTRAINED:
-                table["untrained"] = values
-            else:
-                table["accuracy"] += [[None] * len(values)] * (row + 1 - len(table["accuracy"]))
-                table["accuracy"][row] = values
-        accuracy = entry["accuracy"]
-        entry["rows"] = [
-            [i for stage in stages[: t + 1] for i in stage] for t in range(len(accuracy))
-        ]
+        accuracy, count = entry["accuracy"], len(entry["untrained"])
+        for figure in (f for figures in scores.values() for f in figures if f != "top1"):
+            entry["also"].setdefault(figure, {"untrained": [None] * count, "trained": []})
+        rows = max(row + 1, len(accuracy))
+        for figure, (untrained, trained) in _tables(entry).items():
+            trained.extend([[None] * count for _ in range(len(trained), rows)])
+            line = untrained if row == UNTRAINED else trained[row]
+            for task, figures in scores.items():
+                line[task] = figures.get(figure)
+
+        entry["rows"] = [[i for stage in stages[: t + 1] for i in stage] for t in range(rows)]
         if accuracy:
             entry["final"] = mean_over_trained(entry, accuracy[-1])
         if is_sequence(entry):
             entry["backward_transfer"] = metrics.backward_transfer(accuracy)
             entry["stability"] = metrics.stability(accuracy)
+
+
+def _tables(entry: dict[str, Any]) -> dict[str, tuple[list, list[list]]]:
+    """For each figure, its line before training and its lines after."""
+    also = {name: (table["untrained"], table["trained"]) for name, table in entry["also"].items()}
+    return {"top1": (entry["untrained"], entry["accuracy"]), **also}
 
 
 def is_sequence(entry: dict[str, Any]) -> bool:

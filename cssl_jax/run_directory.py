@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 
 from cssl_jax import storage
 from cssl_jax.config import keys
@@ -18,11 +17,25 @@ from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data.dataset import Dataset
 from cssl_jax.data.scenarios import Task
 from cssl_jax.errors import UserError, some
-from cssl_jax.models import torch_names
+from cssl_jax.learner import TrainState
+from cssl_jax.models import torch_names, weight_files
+from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.results import Results
 
-_CONTENTS = ("config.json", "tasks.json", "results.json", "encoders", "checkpoints", "tensorboard")
+_CONTENTS = (
+    "config.json",
+    "tasks.json",
+    "results.json",
+    "encoders",
+    "heads",
+    "checkpoints",
+    "tensorboard",
+)
+_TASK_PARTS = (
+    "head",
+    "adapters",
+)  # They belong to one task, and are stored apart from the encoder.
 
 
 class RunDirectory:
@@ -39,7 +52,24 @@ class RunDirectory:
     def has_training(self) -> bool:
         """Whether any training would be lost by starting again."""
         saved = any(entry.name.isdigit() for entry in self.checkpoints.glob("*"))
-        return saved or any(self.path.glob("encoders/task-*"))
+        return saved or any(self.path.glob("encoders/task-*")) or self._is_only_scored
+
+    @property
+    def _is_only_scored(self) -> bool:
+        """A run without training holds scores, which may have taken as long."""
+        return self.encoder_file(None).exists() and self.is_run and not self.plan().train.epochs
+
+    @property
+    def last_task(self) -> int | None:
+        return max((stage[-1] for stage in self.stages()), default=None)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether all training is done. Scores may still be missing."""
+        return self.encoder_file(self.last_task).exists()
+
+    def stages(self) -> list[list[int]]:
+        return self.plan().stages([task["held_out"] for task in self.tasks()])
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -134,21 +164,39 @@ class RunDirectory:
         name = "untrained" if task is None else f"task-{task}"
         return self.path / "encoders" / f"{name}.safetensors"
 
-    def write_encoder(self, task: int | None, model: Model) -> None:
-        tensors = torch_names.to_torch(model, "encoder")
-        content = safetensors.numpy.save(tensors, {"format_version": str(storage.FORMAT_VERSION)})
-        storage.write_bytes(self.encoder_file(task), content)
+    def write_encoder(self, task: int | None, state: TrainState) -> None:
+        model = state.model
+        own = {
+            f"{part}.{name}": tensor
+            for part in _TASK_PARTS
+            if part in model.params
+            for name, tensor in torch_names.to_torch(model, part).items()
+        }
+        if "head" in model.params:
+            own["classes"] = np.asarray(state.objective["classes"])
+        if own:
+            weight_files.write(self._heads_file(task), own)
+        weight_files.write(self.encoder_file(task), torch_names.to_torch(model, "encoder"))
 
-    def encoder(self, task: int | None) -> Model:
-        path, module = self.encoder_file(task), self.plan().encoder.build()
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                storage.check_version(int(file.metadata()["format_version"]), path)
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
-        like = Model().add("encoder", module, jax.random.key(0))
-        return torch_names.from_torch(like, "encoder", tensors)
+    def encoder(self, task: int | None, image_size: int) -> Model:
+        module = self.plan().encoder.build(image_size)
+        return weight_files.encoder_from(module, weight_files.read(self.encoder_file(task)))
+
+    def attach(self, encoder: Model, task: int) -> tuple[Model, np.ndarray]:
+        """Any of the run's encoders with one task's head and adapters, and the head's classes."""
+        tensors, model = weight_files.read(self._heads_file(task)), encoder
+        classes = tensors.pop("classes", np.array([]))
+        if len(classes):
+            model = model.add("head", MLP((model.feature_dim, len(classes))), jax.random.key(0))
+        if any(name.startswith("adapters.") for name in tensors):
+            model = model.with_adapters()
+        for part in set(_TASK_PARTS) & model.params.keys():
+            own = {n.partition(".")[2]: t for n, t in tensors.items() if n.startswith(f"{part}.")}
+            model = torch_names.from_torch(model, part, own)
+        return model, classes
+
+    def _heads_file(self, task: int | None) -> Path:
+        return self.path / "heads" / self.encoder_file(task).name
 
     def _write_plan(self, plan: Plan) -> None:
         config = plan.to_dict()

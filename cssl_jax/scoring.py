@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
-from cssl_jax.data import scenarios, sources
+from cssl_jax.data import sources
 from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Scenario, Task
 from cssl_jax.data.views import Views
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import metrics
-from cssl_jax.evaluation.evaluator import EvaluationSettings, Evaluator
-from cssl_jax.results import UNTRAINED, is_sequence
+from cssl_jax.evaluation.evaluator import Evaluator, Scores
+from cssl_jax.models.model import Model
+from cssl_jax.results import UNTRAINED
 from cssl_jax.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,8 @@ class Scorer:
     def __init__(self, run: RunDirectory, plan: Plan, loader: Loader | None = None) -> None:
         self._run, self._plan, self._loader = run, plan, loader
         self._closing = contextlib.ExitStack()
-        self._stages = scenarios.stages([task["held_out"] for task in run.tasks()], plan.joint)
+        self._stages = run.stages()
+        self._check_numbers()
         self.results = run.results()
         self.names: dict[str, str] = {m: self._open(m) for m in plan.evaluation.methods}
 
@@ -44,93 +47,106 @@ class Scorer:
     def catch_up(self) -> dict[str, float]:
         """Scores the stored encoders that lack a score. Returns the last new mean accuracies."""
         means: dict[str, float] = {}
-        rows = range(UNTRAINED, len(self._stages))
-        for row in rows if self._plan.evaluation.encoders == "all" else rows[-1:]:
+        for row in self._rows():
             task = None if row == UNTRAINED else self._stages[row][-1]
-            methods = [m for m, name in self.names.items() if not self.results.has(name, row)]
-            if not methods or not self._run.encoder_file(task).exists():
+            missing = {method: self._missing(method, row) for method in self.names}
+            missing = {method: tasks for method, tasks in missing.items() if tasks}
+            if not missing or not self._run.encoder_file(task).exists():
                 continue
             means = {}
-            for method, scores in self._evaluator.score(self._run.encoder(task), methods).items():
+            for method, scores in self._score(task, missing):
                 self.results.record(self.names[method], row, scores, self._stages)
-                if (mean := metrics.mean(scores.top1)) is not None:
+                self._run.write_results(self.results)
+                if (mean := metrics.mean(each.get("top1") for each in scores.values())) is not None:
                     means[method] = mean
-            self._run.write_results(self.results)
-            when = "Before training" if task is None else f"After task {task}"
-            words = ", ".join(f"{method} {mean:.1f}%" for method, mean in means.items())
-            log.info(
-                "%s: %s", when, f"{words} (mean over all tasks)" if means else "no test images"
-            )
+            if means:
+                when = "Before training" if task is None else f"After task {task}"
+                words = ", ".join(f"{method} {mean:.1f}%" for method, mean in means.items())
+                log.info("%s: %s (mean over the scored tasks)", when, words)
         return {f"accuracy/{self.names[method]}": mean for method, mean in means.items()}
 
-    def check_baseline(self, baseline: RunDirectory) -> None:
-        if (strategy := baseline.plan().strategy_name) != "finetune":
-            raise UserError(
-                f"--baseline must be a finetune run, but {baseline.path} is {strategy}."
-            )
-        if baseline.tasks() != self._run.tasks():
-            raise UserError(
-                f"{baseline.path} has other tasks than {self._run.path}. "
-                "Choose a baseline with the same data, scenario and seed."
-            )
-        if (
-            self._plan.evaluation.transfer
-            or self._plan.evaluation.encoders == "last"
-            or len(self._stages) < 2
-        ):
-            raise UserError(
-                "Plasticity needs the run's own tasks, scored after each of at least two. "
-                "Leave --baseline out."
-            )
-        theirs = baseline.results()
-        for name in self.names.values():
-            twin = theirs.find(self.results.evaluations[name]["settings"])
-            if not twin or not all(theirs.has(twin, row) for row in range(len(self._stages))):
-                raise UserError(
-                    f"{baseline.path} lacks the evaluation {name} after each task. "
-                    "Finish that run, and evaluate it with the same flags."
-                )
+    def _rows(self) -> list[int]:
+        evaluation, rows = self._plan.evaluation, list(range(UNTRAINED, len(self._stages)))
+        chosen = {"all": rows, "first_and_last": rows[1:2] + rows[-1:], "last": rows[-1:]}
+        if evaluation.adapters_from < 0:
+            return chosen[evaluation.encoders]
+        return [
+            r for r in chosen[evaluation.encoders] if r >= self._row_of(evaluation.adapters_from)
+        ]
 
-    def add_plasticity(self, baseline: RunDirectory) -> None:
-        theirs = baseline.results()
-        for entry in (self.results.evaluations[name] for name in self.names.values()):
-            if is_sequence(entry) and (twin := theirs.find(entry["settings"])):
-                value = metrics.plasticity(entry["accuracy"], theirs.evaluations[twin]["accuracy"])
-                entry.setdefault("plasticity", {})[str(baseline.path.resolve())] = value
-        self._run.write_results(self.results)
+    def _row_of(self, task: int) -> int:
+        """The row that trains a task. For one that is never trained, a row past the last."""
+        return next((r for r, stage in enumerate(self._stages) if task in stage), len(self._stages))
+
+    def _missing(self, method: str, row: int) -> set[int]:
+        name, evaluation = self.names[method], self._plan.evaluation
+        tasks = self.results.evaluations[name].get("tasks") or self.results.content["tasks"]
+        wanted = {i for i, task in enumerate(tasks) if task["test_images"]}
+        if evaluation.tasks and not evaluation.transfer:
+            wanted &= set(evaluation.tasks)
+        if method == "head":
+            wanted = {i for i in wanted if self._row_of(i) <= row}
+        return wanted - self.results.scored(name, row)
+
+    def _score(
+        self, task: int | None, missing: dict[str, set[int]]
+    ) -> Iterator[tuple[str, Scores]]:
+        """The scores of the encoder after `task`, by the methods and on the tasks in `missing`."""
+        evaluator = self._evaluator
+        encoder = self._run.encoder(task, evaluator.views.data.image_size)
+        if "head" in missing:
+            yield "head", {i: self._own_head(encoder, i, task) for i in sorted(missing["head"])}
+        if (source := self._plan.evaluation.adapters_from) >= 0:
+            encoder, _ = self._run.attach(encoder, self._stages[self._row_of(source)][-1])
+        yield from evaluator.score(encoder, missing)
+
+    def _own_head(self, encoder: Model, index: int, after: int | None) -> dict[str, float]:
+        stored_at, task = self._stages[self._row_of(index)][-1], self._evaluator.tasks[index]
+        model, classes = self._run.attach(encoder, stored_at)
+        figures = self._evaluator.with_head(model, classes, task.test)
+        if stored_at == after:
+            figures["train_loss"] = self._evaluator.with_head(model, classes, task.train)["loss"]
+        return figures
+
+    def _check_numbers(self) -> None:
+        evaluation, count = self._plan.evaluation, len(self._run.tasks())
+        if max(evaluation.tasks, default=0) >= count:
+            raise UserError(
+                f"evaluation.tasks names task {max(evaluation.tasks)}, but the tasks are 0 to "
+                f"{count - 1}. Choose among those, or leave it empty for all."
+            )
+        if (source := evaluation.adapters_from) >= 0 and self._row_of(source) == len(self._stages):
+            raise UserError(f"evaluation.adapters_from is {source}. Name a task that is trained.")
 
     def _open(self, method: str) -> str:
         """An evaluation is named after its method, and after how it differs from the run's own."""
         evaluation = self._plan.evaluation
-        settings = _bearing_on(method, evaluation)
-        own = keys.flatten(dataclasses.asdict(self._run.plan().evaluation))
+        ours, own = (
+            keys.flatten(dataclasses.asdict(each))
+            for each in (evaluation, self._run.plan().evaluation)
+        )
+        settings = {k: v for k, v in ours.items() if k.startswith(evaluation.bearing_on(method))}
         changes = [f"{key}={value}" for key, value in settings.items() if value != own[key]]
         tasks = None
-        if transfer := evaluation.transfer:
+        if evaluation.transfer:
             dataset, [task] = self._evaluator.loader.dataset, self._evaluator.tasks
-            size = self._evaluator.views.data.image_size
-            changes.insert(0, f"transfer={task.name}" + f"@{size}px" * bool(transfer.image_size))
-            images = np.concatenate([task.labelled, task.test])
-            settings["transfer"] = {"fingerprint": dataset.fingerprint(images), "image_size": size}
-            tasks = [
-                {
-                    "name": task.name,
-                    "train_images": len(task.labelled),
-                    "test_images": len(task.test),
-                }
-            ]
+            changes.insert(0, f"transfer={task.name}")
+            settings["transfer"] = dataset.fingerprint(np.concatenate([task.labelled, task.test]))
+            counts = {"train_images": len(task.labelled), "test_images": len(task.test)}
+            tasks = [{"name": task.name, **counts}]
         name = f"{method}:{','.join(changes)}" if changes else method
         return self.results.open(name, {"method": method, **settings}, tasks)
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         plan, loader = self._plan, self._loader
+        data = dataclasses.replace(plan.data, image_size=plan.evaluation_size)
         if plan.evaluation.transfer:
-            data, dataset, tasks = _transfer_data(plan)
+            data, dataset, tasks = _transfer_data(plan, data)
         else:
-            data, dataset = plan.data, loader.dataset if loader else self._own_data()
+            dataset = loader.dataset if loader else self._own_data()
             tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
-        if loader is None or loader.dataset is not dataset:
+        if loader is None or loader.dataset is not dataset or data != plan.data:
             loader = self._closing.enter_context(Loader(dataset, data))
         return Evaluator(plan.evaluation, Views(data, plan.augment), loader, tasks, plan.seed)
 
@@ -145,28 +161,10 @@ class Scorer:
         return dataset
 
 
-def _bearing_on(method: str, evaluation: EvaluationSettings) -> dict[str, Any]:
-    """The settings that can change a method's scores, apart from transfer."""
-    wanted = ["split", "scope", "label_fraction"]
-    if evaluation.split == "validation":
-        wanted.append("validation_fraction")
-    if method == "knn":
-        wanted.append("knn_")
-    else:
-        wanted += ["protocol", "paper."] if evaluation.protocol == "paper" else ["protocol"]
-    flat = keys.flatten(dataclasses.asdict(evaluation))
-    return {key: value for key, value in flat.items() if key.startswith(tuple(wanted))}
-
-
-def _transfer_data(plan: Plan) -> tuple[DataSettings, Dataset, list[Task]]:
+def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:
     """The other data set as a single task, prepared for the encoder as its own data were."""
     transfer = plan.evaluation.transfer
-    data = dataclasses.replace(
-        plan.data,
-        name=transfer.name or "folder",
-        path=transfer.path,
-        image_size=transfer.image_size or plan.data.image_size,
-    )
+    data = dataclasses.replace(data, name=transfer.name or "folder", path=transfer.path)
     if data.name in sources.TIGHTLY_CROPPED:
         data = dataclasses.replace(data, canvas_scale=1.0, test_crop=1.0)
     domains = [transfer.domain] if transfer.domain else []

@@ -30,6 +30,8 @@ Positive = Annotated[float, Range(lambda v: v > 0, "above 0")]
 NonNegative = Annotated[float, Range(lambda v: v >= 0, "at least 0")]
 Probability = Annotated[float, Range(lambda v: 0 <= v <= 1, "between 0 and 1")]
 Fraction = Annotated[float, Range(lambda v: 0 < v <= 1, "above 0 and at most 1")]
+Share = Annotated[float, Range(lambda v: 0 < v < 1, "above 0 and below 1")]
+BelowOne = Annotated[float, Range(lambda v: 0 <= v < 1, "at least 0 and below 1")]
 
 _KINDS = {bool: "True or False", int: "a whole number", float: "a finite number", str: "text"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}

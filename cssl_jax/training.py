@@ -11,12 +11,12 @@ from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.errors import UserError
 from cssl_jax.learner import Learner, TrainState
 from cssl_jax.monitor import Monitor
-from cssl_jax.settings import Count, Plural
+from cssl_jax.settings import Count, Natural, Plural
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-    epochs: Count = 500  # Per task.
+    epochs: Natural = 500  # Per task. With 0 the starting encoder is only scored.
     batch_size: Plural = 256  # Over all devices.
     log_every_steps: Count = 20
 
@@ -30,11 +30,13 @@ class Trainer:
     settings: TrainSettings
     loader: Loader
     monitor: Monitor
-    checkpoints: Checkpoints
+    checkpoints: Checkpoints | None = None
+    rate_key: str = "optimizer"  # The config's section that holds the learning rate.
 
     def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
         per_epoch = steps_per_epoch(len(images), self.settings.batch_size)
-        return self.learner.begin_task(state, index, self.settings.steps(len(images)), per_epoch)
+        steps, classes = self.settings.steps(len(images)), self.loader.classes(images)
+        return self.learner.begin_task(state, index, steps, per_epoch, classes)
 
     def finish(self, state: TrainState, images: np.ndarray) -> TrainState:
         """Trains from the state's step to the task's last, then ends the task."""
@@ -46,10 +48,10 @@ class Trainer:
             self.monitor.advance()
             # Only these steps wait for the device.
             logs = step % self.settings.log_every_steps == 0 or step in (1, last)
-            saves = step % self.checkpoints.every_steps == 0 and step < last
+            saves = self.checkpoints and step % self.checkpoints.every_steps == 0 and step < last
             if logs or saves:
                 values = {name: float(value) for name, value in jax.device_get(numbers).items()}
-                _require_finite(values, task, step)
+                self._require_finite(values, task, step)
             if logs:
                 self.monitor.record(values)
             if saves:
@@ -60,14 +62,14 @@ class Trainer:
         )
 
     def save(self, state: TrainState, ended: bool) -> None:
+        assert self.checkpoints
         self.monitor.flush()
         self.checkpoints.save(state, Position(int(state.task), self.monitor.run_step, ended))
 
-
-def _require_finite(values: dict[str, float], task: int, step: int) -> None:
-    if broken := [name for name, value in values.items() if not math.isfinite(value)]:
-        raise UserError(
-            f"Training diverged: {broken[-1]} is {values[broken[-1]]} by step {step} of "
-            f"task {task}.\n"
-            "Start a new run with a lower optimizer.learning_rate, or a lower weight of that term."
-        )
+    def _require_finite(self, values: dict[str, float], task: int, step: int) -> None:
+        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
+            raise UserError(
+                f"Training diverged: {broken[-1]} is {values[broken[-1]]} by step {step} of "
+                f"task {task}.\nTry again with a lower {self.rate_key}.learning_rate, or a lower "
+                "weight of that term."
+            )

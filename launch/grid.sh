@@ -54,7 +54,7 @@ transfer() {
     if [[ $name == domainnet ]]; then
       probe --config.evaluation.transfer.{name=domainnet,"path=${!variable:-}",domain=clipart}
     else
-      probe --config.evaluation.transfer.{"name=$name","path=${!variable:-}",image_size=96}
+      probe --config.evaluation.{"transfer.name=$name","transfer.path=${!variable:-}",image_size=96}
     fi
   done
 }

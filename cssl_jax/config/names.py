@@ -1,9 +1,9 @@
 """The one place where the names of objectives and strategies become classes."""
 
 from cssl_jax.errors import UserError, nearest
-from cssl_jax.objectives import barlow, byol, moco, simclr, simsiam, vicreg
+from cssl_jax.objectives import barlow, byol, masked, moco, simclr, simsiam, supervised, vicreg
 from cssl_jax.objectives.base import Contrastive, NonContrastive, Objective, TwoView
-from cssl_jax.strategies import augneg, cassle, importance, less_forget, pfr, replay
+from cssl_jax.strategies import augneg, cassle, glad, importance, less_forget, pfr, replay
 from cssl_jax.strategies.base import Strategy
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -14,6 +14,9 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "simsiam": simsiam.SimSiam,
     "barlow": barlow.BarlowTwins,
     "vicreg": vicreg.VICReg,
+    "supervised": supervised.Supervised,
+    "simmim": masked.SimMIM,
+    "mae": masked.MAE,
 }
 
 # For each strategy, its class for each kind of objective that it can wrap.
@@ -24,10 +27,11 @@ STRATEGIES: dict[str, dict[type, type[Strategy]]] = {
     "augneg": {Contrastive: augneg.ContrastiveAugNeg, NonContrastive: augneg.NonContrastiveAugNeg},
     "ewc": {Objective: importance.EWC},
     "si": {Objective: importance.SI},
-    "der": {Objective: replay.DER},
+    "der": {supervised.Supervised: replay.SupervisedDER, Objective: replay.DER},
     "lump": {Objective: replay.LUMP},
     "less_forget": {Objective: less_forget.LessForget},
     "pfr": {Objective: pfr.PFR},
+    "glad": {Objective: glad.GLAD},
 }
 
 
@@ -45,12 +49,10 @@ def classes(objective: str, strategy: str) -> tuple[type[Objective], type[Strate
     fitting = [
         cls for kind, cls in STRATEGIES[strategy].items() if issubclass(objective_class, kind)
     ]
-    reason = (
-        fitting[0]().refusal(objective_class()) if fitting else "it needs two views' embeddings"
-    )
-    if reason:
+    if not fitting:
         raise UserError(
-            f"{strategy} cannot be used with {objective}: {reason}. Change one of them."
+            f"{strategy} cannot be used with {objective}: it needs two views' embeddings. "
+            "Change one of them."
         )
     return objective_class, fitting[0]
 

@@ -4,11 +4,13 @@ Where the AugNeg paper and its released code differ these follow the code, which
 figures. docs/methods.md lists the differences.
 """
 
+import dataclasses
 from typing import Literal
 
 from ml_collections import ConfigDict
 
 from cssl_jax.config.plan import defaults
+from cssl_jax.data.augment import crop_and_flip
 
 # Per 256 images, on (CIFAR, larger images).
 _RATES = {
@@ -23,6 +25,15 @@ _RATES = {
 _AUGNEG_RATES = _RATES | {"moco": (0.6, 0.6), "simclr": (0.6, 0.4), "barlow": (0.4, 0.4)}
 _PROBE_RATES = {"simclr": 1.0, "supcon": 1.0, "barlow": 0.1, "vicreg": 0.3}  # Otherwise 3.0.
 
+_ONE_VIEW_CROPS = {"supervised": 0.08, "simmim": 0.67, "mae": 0.2}
+# GLAD's Table 3: the rate and epochs of pre-training, and the rate of fine-tuning, per 512 images.
+_GLAD_RATES = {
+    "supervised": (2e-4, 60, 1e-4),
+    "simmim": (1e-3, 100, 1e-3),
+    "mae": (1e-3, 100, 1e-3),
+}
+_GLAD_TWO_VIEW_RATES = (4e-5, 100, 2e-4)
+
 
 def augneg_paper(methods: str, data: Literal["cifar", "imagenet", "domainnet"]) -> ConfigDict:
     config = defaults(methods)
@@ -30,13 +41,15 @@ def augneg_paper(methods: str, data: Literal["cifar", "imagenet", "domainnet"]) 
     large = data != "cifar"
 
     rates = _AUGNEG_RATES if strategy == "augneg" else _RATES
-    config.optimizer.learning_rate = rates[objective][large]
+    config.optimizer.learning_rate = rates.get(objective, (0.4, 0.4))[large]
     config.optimizer.weight_decay = 1e-5 if objective in ("byol", "simsiam") else 1e-4
     config.optimizer.lars_skips_bias_and_norm = objective != "moco"
     config.evaluation.paper.learning_rate = _PROBE_RATES.get(objective, 3.0)
     if objective == "byol" and large:
         config.objective.predictor_hidden_dim = 8192
 
+    if objective in _ONE_VIEW_CROPS:
+        _crop_and_flip(config)
     if objective == "vicreg":
         config.augment.crop_scale_from = 0.2
         config.augment.blur_probability = (0.5, 0.5)
@@ -62,19 +75,85 @@ def augneg_paper(methods: str, data: Literal["cifar", "imagenet", "domainnet"]) 
     return config
 
 
-def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) -> ConfigDict:
-    """The paper's CIFAR recipe with small heads and a small ResNet, for a few thousand images."""
-    config = augneg_paper(methods, "cifar")
-    config.encoder.update(depths=(1, 1, 1, 1), width=16, stem="small")
-    config.augment.blur_probability = (0.0, 0.0)
-    config.objective.update(projector_hidden_dim=hidden_dim, embedding_dim=embedding_dim)
-    for section, key, value in (
-        (config.objective, "queue_size", queue_size),
-        (config.objective, "predictor_hidden_dim", hidden_dim),
-        (config.strategy, "predictor_hidden_dim", hidden_dim),
-        (config.strategy, "carry_over", False),
-        (config.strategy, "teacher_statistics", "stored"),
-    ):
-        if key in section:
-            section[key] = value
+def glad_paper(methods: str) -> ConfigDict:
+    """Ten tasks, the last held out, on Swin-T, or on ViT-B for MAE."""
+    config = defaults(methods)
+    objective, strategy = config.objective.name, config.strategy.name
+    rate, epochs, finetuning_rate = _GLAD_RATES.get(objective, _GLAD_TWO_VIEW_RATES)
+    use_adamw(config, rate, base_batch_size=512, warmup_epochs=epochs / 10)
+    config.train.update(epochs=epochs, batch_size=128 if objective in _ONE_VIEW_CROPS else 64)
+    config.scenario.update(num_tasks=10, held_out=1)
+    config.evaluation.update(methods=("linear", "finetune", "attention"), scope="per_task")
+    config.evaluation.tasks = (0, 9)
+    config.evaluation.finetune.learning_rate = finetuning_rate
+    config.encoder.name = "swin_tiny"
+
+    if objective in _ONE_VIEW_CROPS:
+        _crop_and_flip(config)
+    else:
+        config.augment.update(crop_scale_from=0.2, jitter=(0.4, 0.4, 0.4, 0.1))
+        config.augment.update(blur_probability=(0.5, 0.5), solarize_probability=(0.0, 0.0))
+    if objective == "supervised":
+        config.evaluation.methods += ("head",)
+    if objective == "simmim":
+        config.data.image_size, config.evaluation.image_size = 192, 224
+    if objective == "mae":
+        config.encoder.update(name="vit_base", positions="fixed", pooling="mean")
+        config.evaluation.finetune.layer_decay = 0.65
+    if strategy == "si":
+        config.strategy.update(rule="clipped", weight=100.0)
     return config
+
+
+def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) -> ConfigDict:
+    """A small encoder and small heads for 32 px, and a few thousand images.
+
+    It is a ResNet with AugNeg's CIFAR recipe, or a ViT with AdamW for the GLAD paper's methods.
+    """
+    config = augneg_paper(methods, "cifar")
+    objective, strategy = config.objective.name, config.strategy.name
+    config.augment.blur_probability = (0.0, 0.0)
+    if objective in _ONE_VIEW_CROPS or strategy == "glad":
+        config.encoder.update(name="vit_tiny", depths=(3,), width=64, heads=4, patch_size=4)
+        config.encoder.update(positions="fixed", pooling="mean")
+        use_adamw(config, 1e-3, base_batch_size=64, warmup_epochs=2.0)
+    else:
+        config.encoder.update(depths=(1, 1, 1, 1), width=16, stem="small")
+    _set_where_known(
+        config.objective,
+        projector_hidden_dim=hidden_dim,
+        embedding_dim=embedding_dim,
+        predictor_hidden_dim=hidden_dim,
+        queue_size=queue_size,
+        mask_size=4,
+        decoder_depth=1,
+        decoder_width=64,
+        decoder_heads=4,
+    )
+    _set_where_known(
+        config.strategy,
+        predictor_hidden_dim=hidden_dim,
+        carry_over=False,
+        teacher_statistics="stored",
+    )
+    if objective == "supervised":
+        config.evaluation.methods += ("head",)
+    if strategy == "glad":
+        config.evaluation.methods += ("attention",)
+    return config
+
+
+def use_adamw(config: ConfigDict, rate: float, base_batch_size: int, warmup_epochs: float) -> None:
+    config.optimizer.update(name="adamw", weight_decay=0.05, clip_norm=5.0, warmup_from=0.0)
+    config.optimizer.update(learning_rate=rate, base_batch_size=base_batch_size)
+    config.optimizer.warmup_epochs = warmup_epochs
+    if config.objective.name == "mae":
+        config.optimizer.update(adam_betas=(0.9, 0.95), clip_norm=0.0)
+
+
+def _crop_and_flip(config: ConfigDict) -> None:
+    config.augment.update(dataclasses.asdict(crop_and_flip(_ONE_VIEW_CROPS[config.objective.name])))
+
+
+def _set_where_known(section: ConfigDict, **values: object) -> None:
+    section.update({key: value for key, value in values.items() if key in section})

@@ -75,3 +75,15 @@ class Augment:
         low = jnp.array([*(max(1 - s, 0) for s in blends), -hue])
         high = jnp.array([*(1 + s for s in blends), hue])
         return low + (high - low) * draws[:4], jnp.argsort(draws[4:])
+
+
+def crop_and_flip(crop_scale_from: float, flip_probability: float = 0.5) -> Augment:
+    """The recipe of supervised and masked training, which leaves the colours alone."""
+    return Augment(
+        crop_scale_from,
+        jitter_probability=0.0,
+        grey_probability=0.0,
+        blur_probability=(0.0, 0.0),
+        solarize_probability=(0.0, 0.0),
+        flip_probability=flip_probability,
+    )

@@ -59,6 +59,9 @@ class Loader:
         for _ in self.in_order(images, 64):
             pass
 
+    def classes(self, images: np.ndarray) -> list[int]:
+        return np.unique(self.dataset.labels[images]).tolist()
+
     def batch(self, indices: np.ndarray) -> Batch:
         canvases, aspects = zip(*map(self._cache.read, indices.tolist()), strict=True)
         return Batch(

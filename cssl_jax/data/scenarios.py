@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -35,6 +34,7 @@ class Scenario:
     class_order: Literal["natural", "paper", "seeded"] = "natural"
     classes: tuple[str, ...] = ()  # The user's own choice and order, in place of `class_order`.
     domains: tuple[str, ...] = ()
+    skipped: Natural = 0  # So many of the first tasks are left out altogether.
     held_out: Natural = 0  # So many of the last tasks are scored but not trained.
     fraction: Fraction = 1.0
 
@@ -54,10 +54,10 @@ class Scenario:
             parts = self._at_random(seed, train, test)
         else:
             parts = _by_domain(dataset, train, test)
-        if self.held_out >= len(parts):
+        if self.skipped + self.held_out >= len(parts):
             raise UserError(
-                f"scenario.held_out is {self.held_out}, which leaves none of the {len(parts)} "
-                "tasks to train on. Lower it."
+                f"scenario.held_out is {self.held_out} and scenario.skipped {self.skipped}, which "
+                f"leaves none of the {len(parts)} tasks to train on. Lower them."
             )
 
         tasks = []
@@ -72,7 +72,7 @@ class Scenario:
             tasks.append(Task(name, used, labelled, scored, i >= len(parts) - self.held_out))
         if empty := [dataset.classes[c] for c in np.setdiff1d(classes, dataset.labels[train])]:
             log.warning("These classes have no training images: %s.", some(empty))
-        return tasks
+        return tasks[self.skipped :]
 
     def _class_order(self, dataset: Dataset, seed: int) -> np.ndarray:
         labels = {name: label for label, name in enumerate(dataset.classes) if name}
@@ -125,12 +125,6 @@ class Scenario:
                 f"scenario.num_tasks is {self.num_tasks}, but the data have only {count} {what}. "
                 f"Set it to {count} or fewer."
             )
-
-
-def stages(held_out: Sequence[bool], joint: bool) -> list[list[int]]:
-    """The tasks that are trained together, in turn: one at a time, or all at once."""
-    trained = [i for i, is_held_out in enumerate(held_out) if not is_held_out]
-    return [trained] if joint else [[i] for i in trained]
 
 
 def _split(dataset: Dataset, validation: float) -> tuple[np.ndarray, np.ndarray]:

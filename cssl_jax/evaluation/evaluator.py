@@ -1,74 +1,23 @@
-"""Scores one encoder on every task, by each of the chosen methods."""
+"""Scores one encoder on the chosen tasks, by each of the chosen methods."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import scipy.special
 
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Task
 from cssl_jax.data.shuffling import Purpose, generator, share_of_each_class
 from cssl_jax.data.views import Views
-from cssl_jax.errors import UserError
-from cssl_jax.evaluation import features, knn, linear
-from cssl_jax.evaluation.paper_probe import PaperProbe
-from cssl_jax.evaluation.ranking import accuracy
+from cssl_jax.evaluation import attention, features, knn, linear
+from cssl_jax.evaluation.ranking import accuracy, best_guesses
+from cssl_jax.evaluation.settings import PROBES, EvaluationSettings
 from cssl_jax.models.model import Model
-from cssl_jax.settings import Count, Fraction, Positive, Range
 
-Share = Annotated[float, Range(lambda v: 0 < v < 1, "above 0 and below 1")]
-SizeOrZero = Annotated[int, Range(lambda v: v == 0 or 4 <= v <= 1024, "0, or between 4 and 1024")]
-
-
-@dataclasses.dataclass(frozen=True)
-class Transfer:
-    """Another data set to score on, in place of the run's tasks."""
-
-    name: str = ""
-    path: str = ""
-    domain: str = ""
-    image_size: SizeOrZero = 0  # 0 for the run's own.
-
-    def __bool__(self) -> bool:
-        return bool(self.name or self.path)
-
-    def __post_init__(self) -> None:
-        if not self and (self.domain or self.image_size):
-            raise UserError("Name the data to transfer to: set evaluation.transfer.name or .path.")
-
-
-@dataclasses.dataclass(frozen=True)
-class EvaluationSettings:
-    methods: tuple[Literal["linear", "knn"], ...] = ("linear", "knn")
-    encoders: Literal["all", "last"] = "all"
-    split: Literal["test", "validation"] = "test"
-    validation_fraction: Share = 0.2
-    scope: Literal["shared", "per_task"] = "shared"
-    label_fraction: Fraction = 1.0
-    protocol: Literal["fast", "paper"] = "fast"
-    paper: PaperProbe = dataclasses.field(default_factory=PaperProbe)
-    knn_neighbors: Count = 20
-    knn_temperature: Positive = 0.07
-    transfer: Transfer = dataclasses.field(default_factory=Transfer)
-    batch_size: Count = 256
-
-    @property
-    def validation(self) -> float:
-        return self.validation_fraction if self.split == "validation" else 0
-
-    @property
-    def starts_with_all_images(self) -> bool:
-        """Whether scoring the untrained encoder reads every image of the run."""
-        whole = self.label_fraction == 1 and self.scope == "shared" and not self.transfer
-        return bool(self.methods) and self.encoders == "all" and whole
-
-
-class Scores(NamedTuple):
-    """Accuracies in percent, one for each task."""
-
-    top1: list[float | None]
-    top5: list[float | None]
+Figures = dict[str, Any]  # Of one task: `top1`, `top5`, `loss`, ...
+Scores = dict[int, Figures]  # By task.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,43 +28,78 @@ class Evaluator:
     tasks: Sequence[Task]
     seed: int
 
-    def score(self, encoder: Model, methods: Sequence[str]) -> dict[str, Scores]:
-        labels = self.loader.dataset.labels
-        scores = {method: Scores([], []) for method in methods}
-        for tasks in [self.tasks] if self.settings.scope == "shared" else [[t] for t in self.tasks]:
-            train = self._labelled(np.unique(np.concatenate([task.labelled for task in tasks])))
-            test = np.unique(np.concatenate([task.test for task in tasks]))
-            for method, guesses in self._classify(encoder, methods, train, test):
-                for task in tasks:
+    def score(self, encoder: Model, wanted: Mapping[str, set[int]]) -> Iterator[tuple[str, Scores]]:
+        """Scores the tasks `wanted` by each method, as they get ready. `head` is `with_head`."""
+        if probes := [method for method in wanted if method in PROBES]:
+            chosen = sorted(set.union(*(wanted[method] for method in probes)))
+            yield from self._probe(encoder, probes, {i: self.tasks[i] for i in chosen}).items()
+        for method, measure in ("attention", self._attention), ("finetune", self._finetune):
+            if method in wanted:
+                yield method, {i: measure(encoder, self.tasks[i]) for i in sorted(wanted[method])}
+
+    def with_head(self, model: Model, classes: np.ndarray, images: np.ndarray) -> Figures:
+        """The accuracy and the cross-entropy of a model's own head, which knows `classes`."""
+        head, labels = model.params["head"]["0"], self.loader.dataset.labels[images]
+        logits = self._features(model, images) @ np.asarray(head["kernel"]) + np.asarray(
+            head["bias"]
+        )
+        losses = -scipy.special.log_softmax(logits, axis=1)[labels[:, None] == classes]
+        loss = round(float(losses.mean()), 5) if len(losses) else None
+        return {**self._accuracies(best_guesses(logits, classes), images), "loss": loss}
+
+    def _attention(self, encoder: Model, task: Task) -> Figures:
+        return attention.measure(
+            encoder, self.views, self.loader, task.test, self.settings.batch_size
+        )
+
+    def _finetune(self, encoder: Model, task: Task) -> Figures:
+        images = self._labelled(task.labelled)
+        tuned = self.settings.finetune.train(
+            encoder, self.views.data, self.loader, images, self.seed
+        )
+        return self.with_head(tuned, np.unique(self.loader.dataset.labels[images]), task.test)
+
+    def _probe(
+        self, encoder: Model, methods: Sequence[str], chosen: dict[int, Task]
+    ) -> dict[str, Scores]:
+        if self.settings.scope == "shared":
+            groups = [(self.tasks, chosen)]
+        else:
+            groups = [([task], {i: task}) for i, task in chosen.items()]
+        scores: dict[str, Scores] = {method: {} for method in methods}
+        for learned, scored in groups:
+            train = self._labelled(np.unique(np.concatenate([task.labelled for task in learned])))
+            test = np.unique(np.concatenate([task.test for task in scored.values()]))
+            stored, unseen = self._features(encoder, train), self._features(encoder, test)
+            for method in methods:
+                guesses = self._classify(method, encoder, train, stored, unseen)
+                for i, task in scored.items():
                     own = guesses[np.searchsorted(test, task.test)]
-                    scores[method].top1.append(accuracy(own, labels[task.test], top=1))
-                    scores[method].top5.append(accuracy(own, labels[task.test], top=5))
+                    scores[method][i] = self._accuracies(own, task.test)
         return scores
+
+    def _classify(
+        self, method: str, encoder: Model, train: np.ndarray, stored: np.ndarray, unseen: np.ndarray
+    ) -> np.ndarray:
+        settings, labels = self.settings, self.loader.dataset.labels[train]
+        if method == "knn":
+            k, temperature = settings.knn_neighbors, settings.knn_temperature
+            return knn.classify(stored, labels, unseen, k, temperature)
+        if settings.protocol == "paper":
+            return settings.paper.classify(
+                encoder, self.views, self.loader, train, unseen, self.seed
+            )
+        return linear.classify(stored, labels, unseen)
 
     def _labelled(self, images: np.ndarray) -> np.ndarray:
         rng, labels = generator(Purpose.LABELS, self.seed), self.loader.dataset.labels[images]
         return images[share_of_each_class(labels, self.settings.label_fraction, rng)]
 
-    def _classify(
-        self, encoder: Model, methods: Sequence[str], train: np.ndarray, test: np.ndarray
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        settings, views, loader = self.settings, self.views, self.loader
-        if not len(test):
-            yield from ((method, np.empty((0, 5))) for method in methods)
-            return
-        labels = loader.dataset.labels[train]
-        stored, unseen = (
-            features.extract(encoder, views, loader, images, settings.batch_size)
-            for images in (train, test)
-        )
-        for method in methods:
-            if method == "knn":
-                k, temperature = settings.knn_neighbors, settings.knn_temperature
-                yield method, knn.classify(stored, labels, unseen, k, temperature)
-            elif settings.protocol == "paper":
-                yield (
-                    method,
-                    settings.paper.classify(encoder, views, loader, train, unseen, self.seed),
-                )
-            else:
-                yield method, linear.classify(stored, labels, unseen)
+    def _features(self, encoder: Model, images: np.ndarray) -> np.ndarray:
+        parts = [part for part in ("encoder", "adapters") if part in encoder.params]
+        size = self.settings.batch_size
+        return features.extract(encoder.only(*parts), self.views, self.loader, images, size)
+
+    def _accuracies(self, guesses: np.ndarray, images: np.ndarray) -> Figures:
+        labels = self.loader.dataset.labels[images]
+        return {f"top{top}": accuracy(guesses, labels, top) for top in (1, 5)}

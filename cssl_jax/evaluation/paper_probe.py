@@ -13,7 +13,7 @@ from jax import Array
 from tqdm import tqdm
 
 from cssl_jax import parallel
-from cssl_jax.data.augment import Augment
+from cssl_jax.data.augment import crop_and_flip
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.data.shuffling import Purpose
@@ -51,15 +51,8 @@ class PaperProbe:
     ) -> np.ndarray:
         """The best guesses for the features `test`, after learning from the images `train`."""
         classes = np.unique(loader.dataset.labels[train])
-        crop_and_flip = Augment(
-            crop_scale_from=self.crop_scale_from,
-            jitter_probability=0,
-            grey_probability=0,
-            blur_probability=(0, 0),
-            solarize_probability=(0, 0),
-            flip_probability=self.flip_probability,
-        )
-        step = _compiled(Views(views.data, crop_and_flip, count=1), tuple(parallel.devices()))
+        recipe = crop_and_flip(self.crop_scale_from, self.flip_probability)
+        step = _compiled(Views(views.data, recipe, count=1), tuple(parallel.devices()))
         head = MLP((encoder.feature_dim, len(classes)))
         weights = Model().add("head", head, jax.random.key(seed)).params["head"]["0"]
         velocity = _MOMENTUM.init(weights)

@@ -14,16 +14,32 @@ from cssl_jax import parallel
 
 
 def conv(features: int, size: int, name: str, stride: int = 1, padding: int = 0) -> nn.Module:
-    deviation = math.sqrt(2 / (size * size * features))
-    init = _drawn(lambda rng, shape: rng.normal(0, deviation, shape))
+    init = normal(math.sqrt(2 / (size * size * features)))
     return nn.Conv(
         features, (size, size), stride, padding, use_bias=False, kernel_init=init, name=name
     )
 
 
 def linear(inputs: int, outputs: int, name: str, bias: bool = True) -> nn.Module:
-    init = _drawn(lambda rng, shape: rng.uniform(-1, 1, shape) / math.sqrt(inputs))
-    return nn.Dense(outputs, bias, kernel_init=init, bias_init=init, name=name)
+    return nn.Dense(
+        outputs, bias, kernel_init=uniform(inputs), bias_init=uniform(inputs), name=name
+    )
+
+
+def transformer_linear(outputs: int, name: str, bias: bool = True) -> nn.Module:
+    return nn.Dense(outputs, bias, kernel_init=normal(0.02), bias_init=normal(0), name=name)
+
+
+def layer_norm(name: str, epsilon: float) -> nn.Module:
+    return nn.LayerNorm(epsilon, param_dtype=float, use_fast_variance=False, name=name)
+
+
+def normal(deviation: float) -> Callable:
+    return _drawn(lambda rng, shape: rng.normal(0, deviation, shape))
+
+
+def uniform(inputs: int) -> Callable:
+    return _drawn(lambda rng, shape: rng.uniform(-1, 1, shape) / math.sqrt(inputs))
 
 
 def _drawn(draw: Callable[[np.random.RandomState, tuple[int, ...]], np.ndarray]) -> Callable:

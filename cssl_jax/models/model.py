@@ -4,9 +4,12 @@ from typing import Any, Self
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax import struct
 from flax.core import FrozenDict
 from jax import Array
+
+from cssl_jax import parallel
 
 
 class Model(struct.PyTreeNode):
@@ -23,18 +26,27 @@ class Model(struct.PyTreeNode):
     def feature_dim(self) -> int:
         return self.modules["encoder"].feature_dim
 
+    @property
+    def entropies(self) -> dict[str, Array]:
+        """With adapters: each block's attention entropy per head, in the last training pass."""
+        return self.batch_stats["adapters"]
+
     def add(self, name: str, module: nn.Module, key: Array) -> Self:
         """With a newly initialised part, in place of any of that name. Not for use under jit."""
         assert not isinstance(key, jax.core.Tracer), "Parts are added between tasks."
-        example = jax.ShapeDtypeStruct(
-            (1, 1, *module.input_shape), jax.dtypes.canonicalize_dtype(float)
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        variables = module.lazy_init(
+            key, jax.ShapeDtypeStruct((1, 1, *module.input_shape), dtype), False
         )
-        variables = module.lazy_init(key, example, False)
-        return self.replace(
-            modules=self.modules.copy({name: module}),
-            params={**self.params, name: variables["params"]},
-            batch_stats={**self.batch_stats, name: variables.get("batch_stats", {})},
-        )
+        return self._with(name, module, variables["params"], variables.get("batch_stats", {}))
+
+    def with_adapters(self) -> Self:
+        """With GLAD's adapters, all ones, as a part that the encoder uses from now on."""
+        params, entropies = {}, {}
+        for name, (width, heads, layout) in self.modules["encoder"].blocks.items():
+            ones = {"keys": jnp.ones((heads, layout.keys)), "values": jnp.ones(width)}
+            params[name], entropies[name] = {"attn": ones}, jnp.zeros(heads)
+        return self._with("adapters", None, params, entropies)
 
     def only(self, *names: str) -> Self:
         return self.replace(
@@ -43,14 +55,39 @@ class Model(struct.PyTreeNode):
             batch_stats={name: self.batch_stats[name] for name in names},
         )
 
-    def apply(self, name: str, x: Array, *, train: bool) -> tuple[Array, Self]:
+    def apply(self, name: str, x: Array, *, train: bool, **options: Any) -> tuple[Array, Self]:
         """A part's output, and the model with the running statistics that the pass leaves."""
-        variables = {"params": self.params[name], "batch_stats": self.batch_stats[name]}
-        y, changed = self.modules[name].apply(variables, x, train, mutable="batch_stats")
-        return y, self.replace(batch_stats={**self.batch_stats, name: changed["batch_stats"]})
+        variables = self._variables(name)
+        measures = train and "adapters" in variables
+        mutable = ["batch_stats"] + ["attention"] * measures
+        y, changed = self.modules[name].apply(variables, x, train, mutable=mutable, **options)
+        statistics = {**self.batch_stats, name: changed["batch_stats"]}
+        if measures:
+            means = {n: a["attn"]["entropy"].mean((0, 1)) for n, a in changed["attention"].items()}
+            statistics["adapters"] = parallel.mean(means)
+        return y, self.replace(batch_stats=statistics)
+
+    def attention(self, views: Array) -> list[dict[str, Array]]:
+        """For each block, the `entropy` and `distance` of its attention: [view, image, head]."""
+        encoder = self.modules["encoder"]
+        _, changed = encoder.apply(self._variables("encoder"), views, False, mutable="attention")
+        return [changed["attention"][name]["attn"] for name in encoder.blocks]
 
     def embed(self, views: Array, *, train: bool) -> tuple[Array, Array, Self]:
         """The encoder's features, the projector's embeddings, and the model after both."""
         features, model = self.apply("encoder", views, train=train)
         embeddings, model = model.apply("projector", features, train=train)
         return features, embeddings, model
+
+    def _variables(self, name: str) -> dict[str, Any]:
+        variables = {"params": self.params[name], "batch_stats": self.batch_stats[name]}
+        if name == "encoder" and "adapters" in self.params:
+            variables["adapters"] = self.params["adapters"]
+        return variables
+
+    def _with(self, name: str, module: nn.Module | None, params: Any, batch_stats: Any) -> Self:
+        return self.replace(
+            modules=self.modules.copy({name: module}),
+            params={**self.params, name: params},
+            batch_stats={**self.batch_stats, name: batch_stats},
+        )

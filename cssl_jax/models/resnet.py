@@ -45,6 +45,19 @@ class ResNet(nn.Module):
     def feature_dim(self) -> int:
         return self.width * 2 ** (len(self.depths) - 1) * (4 if self.bottleneck else 1)
 
+    @property
+    def blocks(self) -> dict[str, tuple[int, int]]:
+        """The width and stride of each."""
+        return {
+            f"layer{stage + 1}.{i}": (self.width << stage, 2 if stage > 0 and i == 0 else 1)
+            for stage, depth in enumerate(self.depths)
+            for i in range(depth)
+        }
+
+    @property
+    def levels(self) -> dict[str, int]:
+        return {name: level for level, name in enumerate(self.blocks, start=1)}
+
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         if self.small_stem:
@@ -54,9 +67,6 @@ class ResNet(nn.Module):
         x = nn.relu(BatchNorm(name="bn1")(x, train))
         if not self.small_stem:
             x = jax.vmap(lambda view: nn.max_pool(view, (3, 3), (2, 2), ((1, 1), (1, 1))))(x)
-        for stage, depth in enumerate(self.depths):
-            for i in range(depth):
-                stride = 2 if stage > 0 and i == 0 else 1
-                name = f"layer{stage + 1}.{i}"
-                x = Block(self.width * 2**stage, stride, self.bottleneck, name=name)(x, train)
+        for name, (width, stride) in self.blocks.items():
+            x = Block(width, stride, self.bottleneck, name=name)(x, train)
         return x.mean(axis=(-3, -2))

@@ -25,11 +25,11 @@ class BarlowTwins(NonContrastive):
     scale: Positive = 0.1
     augneg_form: Literal["released", "appendix"] = "released"
 
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         hidden = self.projector_hidden_dim
-        return {"projector": MLP((feature_dim, hidden, hidden, self.embedding_dim))}
+        return {"projector": MLP((encoder.feature_dim, hidden, hidden, self.embedding_dim))}
 
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         invariance, redundancy = self._terms(z[:1], z[1:])
         terms = {"invariance": invariance, "redundancy": redundancy}

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -38,18 +39,32 @@ class Objective(abc.ABC):
     """Hyperparameters with pure methods. Whatever changes in training is in the state."""
 
     uses_labels: ClassVar[bool] = False
+    views: ClassVar[int] = 2
     constant_rate_parts: ClassVar[tuple[str, ...]] = ()
 
+    def refusal(self, encoder: nn.Module) -> str | None:
+        """Why this objective cannot train `encoder`, if so."""
+        return None
+
     @abc.abstractmethod
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         """The parts that are trained on top of the encoder."""
 
     def init(self, key: Array, model: Model) -> Any:
         return None
 
+    def begin_task(
+        self, state: Any, model: Model, classes: np.ndarray, key: Array
+    ) -> tuple[Model, Any]:
+        """The model and the state for a task that has the labels `classes`."""
+        return model, state
+
     @abc.abstractmethod
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
-        """The terms on this device's share of the batch. They are averaged over the devices."""
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
+        """The terms on this device's share of the batch. They are averaged over the devices.
+
+        `key` is the same on every device. The output `features`, if any, are of `batch.views`.
+        """
 
     def update(self, state: Any, forward: Forward, model: Model, progress: Array) -> Any:
         """The next state, given the model after the optimiser's step and the task's share done."""

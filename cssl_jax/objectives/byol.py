@@ -24,17 +24,17 @@ class BYOL(NonContrastive):
     predictor_hidden_dim: Count = 4096
     ema_decay: tuple[Probability, Probability] = (0.99, 1.0)
 
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         dim = self.embedding_dim
         return {
-            "projector": MLP((feature_dim, self.projector_hidden_dim, dim)),
+            "projector": MLP((encoder.feature_dim, self.projector_hidden_dim, dim)),
             "predictor": MLP((dim, self.predictor_hidden_dim, dim)),
         }
 
     def init(self, key: Array, model: Model) -> Any:
         return {"momentum": model.only(*momentum.PARTS)}
 
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         predictions, model = model.apply("predictor", z, train=True)
         _, k, momentum_model = state["momentum"].embed(batch.views, train=True)

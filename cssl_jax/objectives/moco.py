@@ -35,15 +35,15 @@ class MoCo(Contrastive):
     def queue_length(self) -> int:
         return self.queue_size
 
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
-        sizes = (feature_dim, self.projector_hidden_dim, self.embedding_dim)
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
+        sizes = (encoder.feature_dim, self.projector_hidden_dim, self.embedding_dim)
         return {"projector": MLP(sizes, batch_norm=False)}
 
     def init(self, key: Array, model: Model) -> Any:
         queue = Queue.random(key, self.queue_size, self.embedding_dim)
         return {"momentum": model.only(*momentum.PARTS), "queue": queue}
 
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         _, k, momentum_model = state["momentum"].embed(batch.views, train=True)
         z, k, queue = unit(z), unit(k), state["queue"].entries

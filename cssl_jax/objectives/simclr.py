@@ -26,11 +26,11 @@ class SimCLR(Contrastive):
     projector_hidden_dim: Count = 2048
     temperature: Positive = 0.2
 
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
-        sizes = (feature_dim, self.projector_hidden_dim, self.embedding_dim)
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
+        sizes = (encoder.feature_dim, self.projector_hidden_dim, self.embedding_dim)
         return {"projector": MLP(sizes, batch_norm=False)}
 
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         u = losses.unit(z)
         positives = self.positives(u, batch)

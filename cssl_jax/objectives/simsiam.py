@@ -25,15 +25,15 @@ class SimSiam(NonContrastive):
 
     constant_rate_parts = ("predictor",)
 
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         dim, hidden = self.embedding_dim, self.projector_hidden_dim
-        sizes = (feature_dim, hidden, hidden, dim)
+        sizes = (encoder.feature_dim, hidden, hidden, dim)
         return {
             "projector": MLP(sizes, hidden_bias=False, output_norm=True),
             "predictor": MLP((dim, self.predictor_hidden_dim, dim), hidden_bias=False),
         }
 
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         predictions, model = model.apply("predictor", z, train=True)
         loss = -cosine(predictions, jax.lax.stop_gradient(swap(z)))

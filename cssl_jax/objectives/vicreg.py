@@ -24,11 +24,11 @@ class VICReg(NonContrastive):
     variance_weight: NonNegative = 25.0
     covariance_weight: NonNegative = 1.0
 
-    def heads(self, feature_dim: int) -> dict[str, nn.Module]:
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         hidden = self.projector_hidden_dim
-        return {"projector": MLP((feature_dim, hidden, hidden, self.embedding_dim))}
+        return {"projector": MLP((encoder.feature_dim, hidden, hidden, self.embedding_dim))}
 
-    def loss(self, model: Model, state: Any, batch: Batch) -> Forward:
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         variance, covariance = losses.variance_covariance(parallel.gather(z))
         terms = {

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import flax.linen as nn
 from jax import Array
 
 from cssl_jax.data.batch import Batch
@@ -34,6 +35,13 @@ class Step:
 class StepLoss(Step):
     forward: Forward  # The objective's pass. Gradients flow through its model.
 
+    @property
+    def features(self) -> Array:
+        """The encoder's, of the batch's views. It takes a pass if the objective masked or mixed."""
+        if "features" in self.forward.outputs:
+            return self.forward.outputs["features"]
+        return self.forward.model.apply("encoder", self.batch.views, train=True)[0]
+
 
 @dataclasses.dataclass(frozen=True)
 class StepUpdate(StepLoss):
@@ -58,8 +66,8 @@ class Strategy:
     change only in `begin_task` and `end_task`.
     """
 
-    def refusal(self, objective: Objective) -> str | None:
-        """Why this strategy cannot be used with `objective`, if so."""
+    def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
+        """Why this strategy cannot be used with them, if so."""
         return None
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:

@@ -22,6 +22,8 @@ class CaSSLe(WithTeacher):
     predictor_hidden_dim: Count = 2048
     carry_over: bool = False  # Whether g (and AugNeg's teacher queue) outlive a task.
 
+    teacher_parts = ("encoder", "projector")
+
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         model, state = super().begin_task(task)
         if state is not None and not self.carries_over(task):
@@ -37,7 +39,7 @@ class CaSSLe(WithTeacher):
         """The objective's pass, with the outputs p = g(z) and f."""
         z = step.forward.outputs["embeddings"]
         p, model = step.forward.model.apply("distill_predictor", z, train=True)
-        _, f = self.ask_teacher(step)
+        f = self.ask_teacher(step)
         return step.forward.replace(model=model).with_outputs(p=p, f=f)
 
     def loss(self, step: StepLoss) -> Forward:

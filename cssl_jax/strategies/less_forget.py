@@ -18,6 +18,5 @@ class LessForget(WithTeacher):
     def loss(self, step: StepLoss) -> Forward:
         if step.state is None:
             return step.forward
-        previous, _ = self.ask_teacher(step)
-        drift = 1 - cosine(step.forward.outputs["features"], previous)
+        drift = 1 - cosine(step.features, self.ask_teacher(step))
         return step.forward.plus(less_forget=self.weight * drift)

@@ -29,8 +29,6 @@ class PFR(WithTeacher):
     def loss(self, step: StepLoss) -> Forward:
         if step.state is None:
             return step.forward
-        features = step.forward.outputs["features"]
-        projected, model = step.forward.model.apply("feature_predictor", features, train=True)
-        previous, _ = self.ask_teacher(step)
-        term = -self.weight * cosine(projected, previous)
+        projected, model = step.forward.model.apply("feature_predictor", step.features, train=True)
+        term = -self.weight * cosine(projected, self.ask_teacher(step))
         return step.forward.replace(model=model).plus(pfr=term)

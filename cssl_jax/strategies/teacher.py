@@ -1,7 +1,7 @@
 """The frozen copy of the model that the distilling strategies learn from."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from jax import Array
 
@@ -15,13 +15,16 @@ class WithTeacher(Strategy):
 
     teacher_statistics: Literal["stored", "batch"] = "stored"
 
+    teacher_parts: ClassVar[tuple[str, ...]] = ("encoder",)
+
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         if task.index == 0:
             return task.model, None
-        return task.model, {"teacher": task.model.only("encoder", "projector")}
+        return task.model, {"teacher": task.model.only(*self.teacher_parts)}
 
-    def ask_teacher(self, step: StepLoss) -> tuple[Array, Array]:
-        """The teacher's features and embeddings of this step's views."""
-        train = self.teacher_statistics == "batch"
-        features, embeddings, _ = step.state["teacher"].embed(step.batch.views, train=train)
-        return features, embeddings
+    def ask_teacher(self, step: StepLoss) -> Array:
+        """This step's views, passed through the teacher's parts."""
+        x = step.batch.views
+        for part in self.teacher_parts:
+            x, _ = step.state["teacher"].apply(part, x, train=self.teacher_statistics == "batch")
+        return x

@@ -1,0 +1,68 @@
+"""Evaluation by fine-tuning: a copy of the encoder and a new head go through the ordinary loop."""
+
+import dataclasses
+import functools
+
+import flax.linen as nn
+import numpy as np
+
+from cssl_jax import parallel
+from cssl_jax.data.augment import crop_and_flip
+from cssl_jax.data.dataset import DataSettings
+from cssl_jax.data.loader import Loader
+from cssl_jax.data.views import Views
+from cssl_jax.learner import Learner
+from cssl_jax.models.model import Model
+from cssl_jax.monitor import Monitor
+from cssl_jax.objectives.supervised import Supervised
+from cssl_jax.optimizers import Optimizer
+from cssl_jax.settings import BelowOne, Count, Fraction, NonNegative, Plural, Positive, Probability
+from cssl_jax.strategies.base import Strategy
+from cssl_jax.training import Trainer, TrainSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class FineTuning:
+    """SimMIM's recipe for fine-tuning, without RandAugment and random erasing."""
+
+    epochs: Count = 30
+    batch_size: Plural = 128
+    learning_rate: Positive = 1e-3  # Per 512 images.
+    warmup_epochs: NonNegative = 3.0
+    layer_decay: Fraction = 0.9
+    drop_path: BelowOne = 0.1
+    label_smoothing: Probability = 0.1
+    mixup: NonNegative = 0.8
+    cutmix: NonNegative = 1.0
+    crop_scale_from: Fraction = 0.08
+    flip_probability: Probability = 0.5
+
+    def train(
+        self, encoder: Model, data: DataSettings, loader: Loader, images: np.ndarray, seed: int
+    ) -> Model:
+        """The tuned copy of the encoder, and its head over the classes of `images`."""
+        learner = _learner(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
+        settings = TrainSettings(self.epochs, self.batch_size)
+        with Monitor(None, 0, settings.steps(len(images))) as monitor:
+            monitor.describe("Fine-tuning a copy")
+            trainer = Trainer(learner, settings, loader, monitor, rate_key="evaluation.finetune")
+            state = trainer.begin(learner.init(seed, encoder.only("encoder")), 0, images)
+            return trainer.finish(state, images).model
+
+
+@functools.lru_cache(maxsize=2)
+def _learner(recipe: FineTuning, encoder: nn.Module, data: DataSettings, devices: tuple) -> Learner:
+    """Cached, and with it the compiled step."""
+    objective = Supervised(recipe.label_smoothing, recipe.mixup, recipe.cutmix, recipe.drop_path)
+    optimizer = Optimizer(
+        "adamw",
+        recipe.learning_rate,
+        base_batch_size=512,
+        warmup_epochs=recipe.warmup_epochs,
+        warmup_from=0,
+        weight_decay=0.05,
+        clip_norm=5,
+        layer_decay=recipe.layer_decay,
+    )
+    views = Views(data, crop_and_flip(recipe.crop_scale_from, recipe.flip_probability), count=1)
+    return Learner(encoder, objective, Strategy(), optimizer, views)

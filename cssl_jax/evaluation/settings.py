@@ -1,0 +1,76 @@
+"""The config's `evaluation` section."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from cssl_jax.errors import UserError
+from cssl_jax.evaluation.finetune import FineTuning
+from cssl_jax.evaluation.paper_probe import PaperProbe
+from cssl_jax.settings import Count, Fraction, Natural, Positive, Range, Share
+
+SizeOrZero = Annotated[int, Range(lambda v: v == 0 or 4 <= v <= 1024, "0, or between 4 and 1024")]
+TaskOrNone = Annotated[int, Range(lambda v: v >= -1, "a task's number, or -1 for none")]
+PROBES = ("linear", "knn")
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer:
+    """Another data set to score on, in place of the run's tasks."""
+
+    name: str = ""
+    path: str = ""
+    domain: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.name or self.path)
+
+    def __post_init__(self) -> None:
+        if self.domain and not self:
+            raise UserError("Name the data to transfer to: set evaluation.transfer.name or .path.")
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationSettings:
+    methods: tuple[Literal["linear", "knn", "finetune", "head", "attention"], ...] = (
+        "linear",
+        "knn",
+    )
+    encoders: Literal["all", "first_and_last", "last"] = "all"
+    tasks: tuple[Natural, ...] = ()  # Empty for all.
+    split: Literal["test", "validation"] = "test"
+    validation_fraction: Share = 0.2
+    scope: Literal["shared", "per_task"] = "shared"
+    label_fraction: Fraction = 1.0
+    image_size: SizeOrZero = 0  # 0 for the run's own.
+    adapters_from: TaskOrNone = -1
+    protocol: Literal["fast", "paper"] = "fast"
+    paper: PaperProbe = dataclasses.field(default_factory=PaperProbe)
+    finetune: FineTuning = dataclasses.field(default_factory=FineTuning)
+    knn_neighbors: Count = 20
+    knn_temperature: Positive = 0.07
+    transfer: Transfer = dataclasses.field(default_factory=Transfer)
+    batch_size: Count = 256
+
+    @property
+    def validation(self) -> float:
+        return self.validation_fraction if self.split == "validation" else 0
+
+    @property
+    def starts_with_all_images(self) -> bool:
+        """Whether scoring the untrained encoder reads every image of the run."""
+        narrowed = self.transfer or self.tasks or self.adapters_from >= 0 or self.label_fraction < 1
+        probes = any(method in PROBES for method in self.methods)
+        return probes and self.encoders == "all" and self.scope == "shared" and not narrowed
+
+    def bearing_on(self, method: str) -> tuple[str, ...]:
+        """The keys, or starts of keys, that can change a method's scores, apart from transfer."""
+        probe = ("scope", "label_fraction", "adapters_from")
+        own = {
+            "linear": (*probe, "protocol", *["paper."] * (self.protocol == "paper")),
+            "knn": (*probe, "knn_"),
+            "finetune": ("label_fraction", "finetune."),
+            "attention": ("adapters_from",),
+            "head": (),
+        }
+        held = ["validation_fraction"] * (self.split == "validation")
+        return "split", *held, "image_size", *own[method]

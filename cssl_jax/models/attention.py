@@ -1,0 +1,95 @@
+"""The transformer block that ViT and Swin share, with GLAD's adapters and timm's layer names.
+
+Two Flax collections are optional. Where `adapters` is given it is applied, and where `attention`
+is mutable each layer writes its heads' entropy and distance there.
+"""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cssl_jax.models.layers import layer_norm, normal, transformer_linear
+from cssl_jax.models.windows import Layout
+
+
+class BlockShape(NamedTuple):
+    width: int
+    heads: int
+    layout: Layout
+
+
+class Attention(nn.Module):
+    """A = softmax(Q Kᵀ diag(v₁) / √d + bias), then (A V) diag(v₂) (GLAD's §4.3, Figure 3)."""
+
+    heads: int
+    layout: Layout
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        width, layout = x.shape[-1], self.layout
+        x = layout.split(x)  # [view, image, window, token, width]
+        qkv = transformer_linear(3 * width, "qkv")(x).reshape(*x.shape[:-1], 3, self.heads, -1)
+        q, k, v = jnp.unstack(qkv, axis=-3)
+        products = jnp.einsum("...qhd,...khd->...hqk", q * q.shape[-1] ** -0.5, k)
+        products = products.astype(jnp.promote_types(products.dtype, jnp.float32))
+        bias = self._bias(products.dtype)
+
+        if self.is_mutable_collection("attention") and not self.is_initializing():
+            # The figure's dashed path: the same Q and K, without the adapter.
+            log_weights = jax.nn.log_softmax(products + bias)
+            self.put_variable("attention", "entropy", entropy(log_weights))
+            self.put_variable("attention", "distance", distance(log_weights, layout.distances()))
+        adapters = self.variables.get("adapters")
+        if adapters:
+            products *= adapters["keys"][:, None, :]
+        weights = jax.nn.softmax(products + bias).astype(v.dtype)
+        y = jnp.einsum("...hqk,...khd->...qhd", weights, v).reshape(x.shape)
+        if adapters:
+            y *= adapters["values"]
+        return layout.join(transformer_linear(width, "proj")(y))
+
+    def _bias(self, dtype: np.dtype) -> Array | float:
+        """Swin's relative position bias, and its mask between regions that a shift has joined."""
+        if not (window := self.layout.window):
+            return 0.0
+        shape = ((2 * window - 1) ** 2, self.heads)
+        table = self.param("relative_position_bias_table", normal(0.02), shape)
+        if self.is_initializing():  # Each operation below would be compiled on its own.
+            return 0.0
+        bias = jnp.moveaxis(table[self.layout.relative_positions()], -1, 0)
+        return (bias - 100 * self.layout.forbidden()[:, None]).astype(dtype)
+
+
+def entropy(log_weights: Array) -> Array:
+    """-Σ a log a, as a mean over the queries: [..., window, head, query, key] to [..., head]."""
+    return -jnp.sum(jnp.exp(log_weights) * log_weights, axis=-1).mean(axis=(-3, -1))
+
+
+def distance(log_weights: Array, distances: np.ndarray) -> Array:
+    """The attention-weighted mean distance between patches (GLAD's Eq. 8), per head.
+
+    A class token comes first. It is left out, and the weights on the patches are renormalised.
+    """
+    patches = len(distances)
+    weights = jax.nn.softmax(log_weights[..., -patches:, -patches:])
+    return jnp.sum(weights * distances, axis=-1).mean(axis=(-3, -1))
+
+
+class Block(nn.Module):
+    """Tokens [view, image, token, width]. `kept` [2, image] scales the two residual branches."""
+
+    shape: BlockShape
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Array, kept: Array | None = None) -> Array:
+        width, heads, layout = self.shape
+        first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
+        y = layer_norm("norm1", self.epsilon)(x)
+        x += first * Attention(heads, layout, name="attn")(y)
+        y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
+        return x + second * transformer_linear(width, "mlp.fc2")(nn.gelu(y, approximate=False))

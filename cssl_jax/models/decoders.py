@@ -1,0 +1,52 @@
+"""The parts that masked image modelling adds to an encoder."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from cssl_jax.models.attention import Block, BlockShape
+from cssl_jax.models.layers import layer_norm, normal, transformer_linear
+from cssl_jax.models.vit import EPSILON, sine_cosine_positions
+from cssl_jax.models.windows import Layout
+
+
+class MaskToken(nn.Module):
+    width: int
+
+    input_shape = ()
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        return self.param("mask_token", normal(0.02), (1, 1, self.width))
+
+
+class MAEDecoder(nn.Module):
+    """From the class token and the visible patches' tokens to the pixels of every patch."""
+
+    layout: Layout
+    encoder_width: int
+    depth: int
+    width: int
+    heads: int
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.layout.keys, self.encoder_width
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool, order: Array | None = None) -> Array:
+        """`order` [view, image, patch] lists the patches that `x` has, and then the others."""
+        x = transformer_linear(self.width, "embed")(x)
+        token = self.param("mask_token", normal(0.02), (1, 1, self.width))
+        if order is not None:
+            missing = (*x.shape[:2], self.layout.keys - x.shape[2], self.width)
+            patches = jnp.concatenate([x[:, :, 1:], jnp.broadcast_to(token, missing)], axis=2)
+            patches = jnp.take_along_axis(patches, jnp.argsort(order)[..., None], axis=2)
+            x = jnp.concatenate([x[:, :, :1], patches], axis=2)
+        x += sine_cosine_positions(self.layout.grid, self.width)
+        for i in range(self.depth):
+            x = Block(BlockShape(self.width, self.heads, self.layout), EPSILON, name=f"blocks.{i}")(
+                x
+            )
+        x = layer_norm("norm", EPSILON)(x[:, :, 1:])
+        return transformer_linear(3 * self.layout.spacing**2, "pred")(x)

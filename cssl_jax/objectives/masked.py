@@ -1,0 +1,136 @@
+"""Masked image modelling (GLAD's §4.2, Eq. 4): SimMIM and MAE."""
+
+import abc
+import dataclasses
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cssl_jax import parallel
+from cssl_jax.data.batch import Batch
+from cssl_jax.models.decoders import MAEDecoder, MaskToken
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+from cssl_jax.models.transformer import Replaced, Transformer, patchify
+from cssl_jax.models.vit import ViT
+from cssl_jax.objectives.base import Forward, Objective
+from cssl_jax.settings import Count, Share
+
+
+@dataclasses.dataclass(frozen=True)
+class Masked(Objective):
+    """Hides the same number of squares in each image, and has the model restore their pixels."""
+
+    mask_ratio: Share
+
+    views = 1
+
+    @abc.abstractmethod
+    def squares(self, encoder: nn.Module) -> int:
+        """How many an image has."""
+
+    @abc.abstractmethod
+    def restore(self, model: Model, views: Array, hidden: Array) -> Forward:
+        """The pass with the squares `hidden` [view, image, square] masked."""
+
+    def hidden_count(self, encoder: nn.Module) -> int:
+        return math.ceil(round(self.mask_ratio * self.squares(encoder), 6))
+
+    def refusal(self, encoder: nn.Module) -> str | None:
+        if self.hidden_count(encoder) not in range(1, squares := self.squares(encoder)):
+            return f"objective.mask_ratio must hide some of its {squares} squares, but not all"
+        return None
+
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
+        encoder = model.modules["encoder"]
+        hidden = jnp.arange(self.squares(encoder)) < self.hidden_count(encoder)
+        keys = parallel.example_keys(key, len(batch.labels))
+        shuffled = jax.vmap(jax.random.permutation, (0, None))(keys, hidden)
+        return self.restore(model, batch.views, shuffled[None])
+
+
+@dataclasses.dataclass(frozen=True)
+class SimMIM(Masked):
+    """The mean absolute error on the masked pixels (Xie et al., 2022, Eq. 1).
+
+    A learned token replaces the masked patches' embeddings, and a linear head predicts the pixels.
+    """
+
+    mask_ratio: Share = 0.6
+    mask_size: Count = 32  # The side of a square, in pixels.
+
+    def refusal(self, encoder: nn.Module) -> str | None:
+        if not isinstance(encoder, Transformer):
+            return "it masks a transformer's patches, so encoder.name must be a ViT or Swin"
+        if encoder.image_size % self.mask_size or self.mask_size % encoder.patch_size:
+            return (
+                f"objective.mask_size, {self.mask_size}, must divide the image size, "
+                f"{encoder.image_size}, and be a multiple of the patch size, {encoder.patch_size}"
+            )
+        return super().refusal(encoder)
+
+    def squares(self, encoder: nn.Module) -> int:
+        return (encoder.image_size // self.mask_size) ** 2
+
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
+        pixels = 3 * encoder.stride**2
+        return {"mask": MaskToken(encoder.width), "decoder": MLP((encoder.feature_dim, pixels))}
+
+    def restore(self, model: Model, views: Array, hidden: Array) -> Forward:
+        encoder = model.modules["encoder"]
+        squares = hidden.reshape(*hidden.shape[:2], *[encoder.image_size // self.mask_size] * 2, 1)
+        mask = squares.repeat(self.mask_size, axis=2).repeat(self.mask_size, axis=3)
+        where = patchify(mask, encoder.patch_size)[..., 0]
+        replaced = Replaced(where, model.params["mask"]["mask_token"])
+        tokens, model = model.apply("encoder", views, train=True, replaced=replaced, pooled=False)
+
+        targets = patchify(views, encoder.stride)
+        patches = tokens[..., -targets.shape[-2] :, :]  # Without ViT's class token.
+        predictions, model = model.apply("decoder", patches, train=True)
+        errors = abs(predictions - targets)
+        loss = errors.mean(where=patchify(mask.repeat(3, axis=-1), encoder.stride))
+        return Forward(model, {"reconstruction": loss}, {"tokens": tokens})
+
+
+@dataclasses.dataclass(frozen=True)
+class MAE(Masked):
+    """The mean squared error on the masked patches, each standardised (He et al., 2022, §3).
+
+    The encoder sees only the other patches, and a small transformer decodes.
+    """
+
+    mask_ratio: Share = 0.75
+    decoder_depth: Count = 8
+    decoder_width: Count = 512
+    decoder_heads: Count = 16
+
+    def refusal(self, encoder: nn.Module) -> str | None:
+        if not isinstance(encoder, ViT):
+            return "it drops patches, which only a ViT allows, so encoder.name must be one"
+        if self.decoder_width % self.decoder_heads:
+            return "objective.decoder_width must be a multiple of objective.decoder_heads"
+        return super().refusal(encoder)
+
+    def squares(self, encoder: nn.Module) -> int:
+        return encoder.layout.grid**2
+
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
+        sizes = self.decoder_depth, self.decoder_width, self.decoder_heads
+        return {"decoder": MAEDecoder(encoder.layout, encoder.width, *sizes)}
+
+    def restore(self, model: Model, views: Array, hidden: Array) -> Forward:
+        encoder = model.modules["encoder"]
+        order = jnp.argsort(hidden, axis=-1)  # The visible patches come first.
+        visible = order[..., : -self.hidden_count(encoder)]
+        tokens, model = model.apply("encoder", views, train=True, visible=visible, pooled=False)
+        predictions, model = model.apply("decoder", tokens, train=True, order=order)
+
+        targets = patchify(views, encoder.patch_size)
+        variance = targets.var(axis=-1, keepdims=True, ddof=1)
+        targets = (targets - targets.mean(axis=-1, keepdims=True)) / jnp.sqrt(variance + 1e-6)
+        loss = jnp.mean((predictions - targets) ** 2, axis=-1).mean(where=hidden)
+        return Forward(model, {"reconstruction": loss}, {"tokens": tokens})

@@ -1,0 +1,58 @@
+"""Supervised learning with a head for each task (GLAD's Eq. 5), and SimMIM's fine-tuning recipe."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from cssl_jax import parallel
+from cssl_jax.data import mixing
+from cssl_jax.data.batch import Batch
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+from cssl_jax.models.transformer import Transformer
+from cssl_jax.objectives.base import Forward, Objective
+from cssl_jax.settings import BelowOne, NonNegative, Probability
+
+
+@dataclasses.dataclass(frozen=True)
+class Supervised(Objective):
+    """Cross-entropy over the task's own classes, with a linear head that is new in each task."""
+
+    label_smoothing: Probability = 0.0
+    mixup: NonNegative = 0.0  # α of the Beta(α, α) that the share is drawn from; 0 for none.
+    cutmix: NonNegative = 0.0
+    drop_path: BelowOne = 0.0  # Transformers only.
+
+    uses_labels = True
+    views = 1
+
+    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
+        return {}
+
+    def begin_task(
+        self, state: Any, model: Model, classes: np.ndarray, key: Array
+    ) -> tuple[Model, Any]:
+        head = MLP((model.feature_dim, len(classes)))
+        return model.add("head", head, key), {"classes": classes.astype(np.int32)}
+
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
+        mix_key, path_key = jax.random.split(key)
+        views, targets = batch.views, (batch.labels[:, None] == state["classes"]).astype(float)
+        if mixed := self.mixup or self.cutmix:
+            views, targets = mixing.mix(mix_key, views, targets, self.mixup, self.cutmix)
+        encoder, options = model.modules["encoder"], {}
+        if self.drop_path and isinstance(encoder, Transformer):
+            keys = parallel.example_keys(path_key, len(targets))
+            options["kept"] = encoder.drop_paths(keys, self.drop_path)
+
+        features, model = model.apply("encoder", views, train=True, **options)
+        logits, model = model.apply("head", features, train=True)
+        targets = optax.smooth_labels(targets, self.label_smoothing)
+        loss = jnp.mean(optax.softmax_cross_entropy(logits[0], targets))
+        return Forward(model, {"cross_entropy": loss}, {} if mixed else {"features": features})
