@@ -139,7 +139,7 @@ def test_der_matches_stored_features_and_leaves_the_statistics_alone():
     state, numbers = learn(start, first)
     assert numbers["loss/replay"] == 0
 
-    [canvas] = np.asarray(state.strategy.items["batch"].canvases)
+    [canvas] = np.asarray(state.strategy["reservoir"].items["batch"].canvases)
     [index] = np.flatnonzero((first.canvases == canvas).all(axis=(1, 2, 3)))
     stored = features(start.model, first.views, train=True)[0, index]
     now = features(state.model, np.broadcast_to(canvas / 255, first.views.shape), train=True)[0]
@@ -164,7 +164,7 @@ def test_lump_mixes_each_step_with_one_beta_distributed_weight():
 
     mix, batch = tiny.on_devices(mixtures), tiny.batch(1)
     assert (mix(empty, batch) == batch.views).all()
-    replayed = np.asarray(filled.strategy.items["batch"].canvases[0]) / 255
+    replayed = np.asarray(filled.strategy["reservoir"].items["batch"].canvases[0]) / 255
     weights = ((mix(filled, batch) - replayed) / (batch.views - replayed)).reshape(1000, -1)
     assert np.ptp(weights, axis=1).max() < 1e-6
     # Beta(α, α) has the mean 1/2 and the variance 1 / (8α + 4).
@@ -184,7 +184,9 @@ def test_less_forget_is_the_cosine_distance_to_a_frozen_teacher(statistics):
     new = features(state.model, batch.views, train=True)
     state, numbers = learn(state, batch)
     np.testing.assert_allclose(numbers["loss/less_forget"], 3 * (1 - cosine(new, old)))
-    np.testing.assert_array_equal(tiny.flat(state.strategy["teacher"]), tiny.flat(previous.model))
+    np.testing.assert_array_equal(
+        tiny.flat(state.strategy["teacher"]), tiny.flat(previous.model.only("encoder"))
+    )
 
 
 def test_pfr_predicts_the_teachers_features_through_a_new_mlp():

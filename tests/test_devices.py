@@ -8,17 +8,20 @@ import tiny
 from cssl_jax import parallel
 
 # Every objective, and every strategy that couples images or keeps something of them.
-QUICK = ["moco,augneg", "supcon,augneg", "barlow,der", "vicreg,lump"]
-SLOW = ["simclr,augneg", "simclr,cassle", "byol,augneg", "simsiam,si", "moco,ewc", "byol,pfr"]
+QUICK = ["moco,augneg", "supcon,augneg", "supervised,glad"]
+MIXING = {"objective.mixup": 1, "objective.cutmix": 1, "objective.drop_path": 0.5}
+CHANGES = {"supervised,glad": MIXING, "simmim,glad": tiny.SWIN}
+SLOW = ["barlow,der", "vicreg,lump", "supervised,der", "simmim,glad", "mae,lump"]
+SLOW += ["simclr,augneg", "simclr,cassle", "byol,augneg", "simsiam,si", "moco,ewc", "byol,pfr"]
 CASES = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
 
 
 def two_steps(methods):
     """The gradients and states of two steps of a later task, each with a row for every device."""
-    learner = tiny.learner(methods, {"augment.jitter_probability": 0.8})
-    state = learner.begin_task(learner.init(0), 0, 4, 2)
+    learner = tiny.learner(methods, {"augment.jitter_probability": 0.8} | CHANGES.get(methods, {}))
+    state = learner.begin_task(learner.init(0), 0, 4, 2, tiny.CLASSES)
     state = learner.end_task(state, lambda: [tiny.plain_batch(9)])
-    state = learner.begin_task(state, 1, 4, 2)
+    state = learner.begin_task(state, 1, 4, 2, tiny.CLASSES)
 
     def step(state, batch):
         batch = learner.augment(state, batch)
@@ -51,7 +54,7 @@ def test_one_and_four_devices_take_the_same_steps(methods, use_devices, float64)
 def test_one_and_four_devices_give_the_same_gradient(methods, use_devices, float64):
     """Tested apart from the step, in which LARS would hide a wrong scale."""
     learner, gradients = tiny.learner(methods), []
-    state = learner.begin_task(learner.init(0), 1, 4, 2)
+    state = learner.begin_task(learner.init(0), 1, 4, 2, tiny.CLASSES)
     for count in 4, 1:
         use_devices(count)
         gradient = tiny.on_devices(lambda state, batch: learner.gradient(state, batch)[0])

@@ -18,7 +18,7 @@ from cssl_jax.run_directory import RunDirectory
         ("--config.strategy.weight=3", "augneg has no config key strategy.weight"),
         ("--config.objective.name=byol", "as in --config=configs/demo.py:moco,cassle"),
         ("--config.train.epochs", "needs a value"),
-        ("--config.train.epochs=0", "train.epochs is 0, but must be at least 1"),
+        ("--config.train.epochs=-1", "train.epochs is -1, but must be at least 0"),
         ("--config.train.epochs=2.5", "must be a whole number"),
         ("--config.objective.temperature=-1", "objective.temperature is -1.0, but must be above 0"),
         ("--config.objective.temperature=nan", "must be a finite number"),

@@ -51,10 +51,13 @@ def test_transfer_to_other_data(finished, command, tmp_path):
 
 def test_transfer_to_one_domain_at_another_size(finished, command, tmp_path):
     other = tiny.write_domains(tmp_path / "net")
-    flags = {"path": other, "domain": "sketch", "image_size": 12}
-    flags = [f"--config.evaluation.transfer.{key}={value}" for key, value in flags.items()]
+    flags = {"transfer.path": other, "transfer.domain": "sketch", "image_size": 12}
+    flags = [f"--config.evaluation.{key}={value}" for key, value in flags.items()]
     command("evaluate", finished, *flags, "--config.evaluation.methods=knn")
-    assert evaluations(finished)["knn:transfer=net/sketch@12px"]["tasks"][0]["train_images"] == 18
+    assert (
+        evaluations(finished)["knn:transfer=net/sketch,image_size=12"]["tasks"][0]["train_images"]
+        == 18
+    )
 
 
 def test_the_papers_protocol(finished, command):

@@ -11,17 +11,32 @@ import cssl_jax
 from cssl_jax.config import files, names, plan
 from cssl_jax.errors import UserError
 
-REFUSED = {"supcon,lump": "a mixture of two images has no label"}
+REFUSED = {
+    **{
+        f"{objective},lump": "a mixture of two images has no label"
+        for objective in ("supcon", "supervised")
+    },
+    **{
+        f"{objective},{strategy}": "needs two views' embeddings"
+        for objective in ("supervised", "simmim", "mae")
+        for strategy in ("cassle", "augneg")
+    },
+    "mae,glad": "MAE drops the patches",
+}
 PAIRS = [",".join(pair) for pair in itertools.product(names.OBJECTIVES, names.STRATEGIES)]
 PERMITTED = [pair for pair in PAIRS if pair not in REFUSED]
 # Each objective and each strategy at least once. The command's own tests run moco,augneg.
 COVERING = [
     *("moco,ewc", "simclr,pfr", "supcon,der", "byol,lump", "simsiam,si"),
     *("barlow,augneg", "vicreg,cassle", "byol,less_forget", "simclr,finetune"),
+    *("simmim,lump", "mae,finetune"),
 ]
 
 
-def trace_two_tasks(learner, batch_size, tasks=(0, 1)):
+QUICK_CONFIGS = ("demo", "folder", "augneg_moco", "glad")
+
+
+def trace_second_task(learner, batch_size):
     """Checks that a step keeps the state's structure, as a loop over one compiled step needs."""
     batch = learner.views.batch_like(batch_size)
     step = jax.vmap(
@@ -29,23 +44,56 @@ def trace_two_tasks(learner, batch_size, tasks=(0, 1)):
         in_axes=(None, 0),
         axis_name="devices",
     )
-    for task in tasks:
-        state = learner.state_like(task, ended=False)
-        after, numbers = jax.eval_shape(step, state, jax.tree.map(lambda x: x[None], batch))
-        before = jax.tree.map(lambda x: (x.shape, x.dtype), state)
-        assert jax.tree.map(lambda x: (x.shape[1:], x.dtype), after) == before
-        assert numbers["loss"].shape == (1,)
+    state = learner.state_like([tiny.CLASSES] * 2, ended=False)
+    after, numbers = jax.eval_shape(step, state, jax.tree.map(lambda x: x[None], batch))
+    before = jax.tree.map(lambda x: (x.shape, x.dtype), state)
+    assert jax.tree.map(lambda x: (x.shape[1:], x.dtype), after) == before
+    assert numbers["loss"].shape == (1,)
 
 
 @pytest.mark.parametrize("methods", [pair for pair in PERMITTED if "joint" not in pair])
 def test_every_permitted_pair_traces(methods):
-    trace_two_tasks(tiny.learner(methods), 8, tasks=[1])
+    trace_second_task(tiny.learner(methods), 8)
 
 
 @pytest.mark.parametrize(("methods", "reason"), REFUSED.items())
 def test_every_other_pair_is_refused(methods, reason):
     with pytest.raises(UserError, match=reason):
-        tiny.config(methods)
+        tiny.learner(methods)
+
+
+@pytest.mark.parametrize(
+    ("methods", "changes", "words"),
+    [
+        ("supervised,glad", {"encoder.name": "resnet18"}, "must be a ViT or Swin"),
+        ("simmim,finetune", {"encoder.name": "resnet18"}, "must be a ViT or Swin"),
+        ("mae,finetune", {"encoder.name": "resnet18"}, "only a ViT allows"),
+        ("mae,finetune", tiny.SWIN, "only a ViT allows"),
+        ("mae,finetune", {"objective.mask_ratio": 0.99}, "some of its 16 squares, but not all"),
+        ("simmim,finetune", {"objective.mask_size": 3}, "must divide the image size"),
+        ("mae,finetune", {"data.image_size": 9}, "multiple of encoder.patch_size"),
+        ("mae,finetune", {"evaluation.image_size": 9}, "multiple of encoder.patch_size"),
+        ("mae,finetune", {"encoder.heads": 4}, "multiple of encoder.heads"),
+        ("simmim,finetune", tiny.SWIN | {"encoder.window": 3}, "multiple of encoder.window"),
+        ("mae,finetune", {"optimizer.freeze_lowest": 3}, "the encoder has 2 blocks"),
+        ("mae,finetune", {"evaluation.methods": "head"}, "Only a supervised run has heads"),
+        ("mae,finetune", {"evaluation.adapters_from": 0}, "Only a glad run has adapters"),
+        ("supervised,glad", {"evaluation.image_size": 16}, "Adapters fit only the size"),
+        ("moco,augneg", {"evaluation.methods": "attention"}, "resnet18 has no attention"),
+    ],
+)
+def test_settings_that_do_not_go_together(methods, changes, words):
+    with pytest.raises(UserError, match=words):
+        tiny.learner(methods, changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("methods", "encoder"), [("moco,augneg", tiny.VIT), ("byol,cassle", tiny.SWIN)]
+)
+def test_two_view_methods_run_on_transformers(methods, encoder, photos, command, tmp_path):
+    command(*tiny.flags(photos, tmp_path, methods, encoder))
+    assert tiny.results(tmp_path)["evaluations"]["linear"]["final"] > 50
 
 
 @pytest.mark.slow
@@ -54,7 +102,7 @@ def test_every_permitted_pair_trains_through_two_tasks(methods):
     learner = tiny.learner(methods)
     state = learner.init(0)
     for task in range(2):
-        state = learner.begin_task(state, task, 2, 1)
+        state = learner.begin_task(state, task, 2, 1, tiny.CLASSES)
         before = tiny.flat(state.model.params["encoder"])
         for step in range(2):
             state, numbers = learner.step(state, tiny.plain_batch(2 * task + step))
@@ -62,7 +110,9 @@ def test_every_permitted_pair_trains_through_two_tasks(methods):
         assert np.isfinite(tiny.flat((state, numbers))).all()
         assert (tiny.flat(state.model.params["encoder"]) != before).mean() > 0.9
         # A checkpoint of this state must find its place when a run resumes.
-        assert jax.tree.structure(state) == jax.tree.structure(learner.state_like(task, True))
+        assert jax.tree.structure(state) == jax.tree.structure(
+            learner.state_like([tiny.CLASSES] * (task + 1), True)
+        )
 
 
 @pytest.mark.slow
@@ -73,15 +123,28 @@ def test_a_covering_subset_runs_from_the_command(methods, command, tmp_path):
     assert np.shape(tiny.results(tmp_path / "run")["evaluations"]["linear"]["accuracy"]) == (2, 2)
 
 
-@pytest.mark.parametrize("name", files.shipped())
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK_CONFIGS))
+        for name in files.shipped()
+    ],
+)
 def test_every_shipped_config_traces_at_its_real_size(name):
     resolved = plan.resolve(cssl_jax.load_config(name))
-    trace_two_tasks(resolved.learner, resolved.train.batch_size, tasks=[1])
+    trace_second_task(resolved.learner, resolved.train.batch_size)
+
+
+TWO_VIEW = [name for name, cls in names.OBJECTIVES.items() if cls.views == 2]
+RECIPES = [
+    *(f"{name}:{each},augneg" for name in ("cifar100", "domainnet") for each in TWO_VIEW),
+    *(f"imagenet_split:{each}" for each in ("supervised,der", "simsiam,si", "mae,lump")),
+    *(f"demo:{each},finetune" for each in names.OBJECTIVES),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cifar100", "imagenet100", "domainnet"])
-@pytest.mark.parametrize("objective", names.OBJECTIVES)
-def test_every_recipe_traces_at_its_real_size(name, objective):
-    resolved = plan.resolve(cssl_jax.load_config(f"{name}:{objective},augneg"))
-    trace_two_tasks(resolved.learner, resolved.train.batch_size)
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_traces_at_its_real_size(name):
+    resolved = plan.resolve(cssl_jax.load_config(name))
+    trace_second_task(resolved.learner, resolved.train.batch_size)

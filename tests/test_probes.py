@@ -130,10 +130,10 @@ def test_what_each_probe_learns_from(scope, photos, monkeypatch):
     with Loader(dataset, resolved.data) as loader:
         tasks, learner = resolved.scenario.tasks(dataset, 0), resolved.learner
         evaluator = Evaluator(resolved.evaluation, learner.views, loader, tasks, 0)
-        scores = evaluator.score(learner.init(0).model.only("encoder"), ["linear"])["linear"]
+        scores = dict(evaluator.score(learner.init(0).model, {"linear": {0, 1}}))["linear"]
     first, second = [0, 0, 0, 1, 1, 1], [2, 2, 2, 3, 3, 3]
     expected = ([first + second], [50, 0]) if scope == "shared" else ([first, second], [50, 50])
-    assert (learned, scores.top1) == expected
+    assert (learned, [scores[i]["top1"] for i in (0, 1)]) == expected
 
 
 def test_the_summaries_of_an_accuracy_matrix():

@@ -54,7 +54,10 @@ def test_resuming_in_the_middle_of_a_task(finished, photos, command, tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("methods", ["moco,augneg", "byol,ewc", "simclr,si", "vicreg,der"])
+@pytest.mark.parametrize(
+    "methods",
+    ["moco,augneg", "byol,ewc", "simclr,si", "vicreg,der", "supervised,der", "supervised,glad"],
+)
 def test_resuming_at_each_stage_of_a_tasks_end(methods, photos, command, tmp_path, monkeypatch):
     whole, broken = (tiny.flags(photos, tmp_path / name, methods, OFTEN) for name in "ab")
     command(*whole)

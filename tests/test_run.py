@@ -25,7 +25,7 @@ def test_results_have_the_documented_form(finished):
         assert (accuracy.shape, len(entry["untrained"])) == ((2, 2), 2)
         assert entry["final"] == accuracy[1].mean()
         assert entry["backward_transfer"] == accuracy[1, 0] - accuracy[0, 0]
-        assert (np.array(entry["top5"]["accuracy"]) >= accuracy).all()
+        assert (np.array(entry["also"]["top5"]["trained"]) >= accuracy).all()
     assert results["evaluations"]["linear"]["final"] > 50  # Chance is 25.
 
 

@@ -1,14 +1,13 @@
-"""Augmentations and ResNets against values recorded from torchvision (see data/torchvision)."""
+"""Augmentations and ResNets against values recorded from torchvision (see pytorch/)."""
 
-import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 import tiny
 from PIL import Image
+from pytorch import inputs
 from scipy import stats
 
 from cssl_jax.data import image_ops
@@ -21,9 +20,7 @@ from cssl_jax.models.encoders import EncoderSettings
 from cssl_jax.models.model import Model
 from cssl_jax.models.torch_names import from_torch, to_torch
 
-FOLDER = Path(__file__).parent / "data" / "torchvision"
-inputs = SimpleNamespace(**runpy.run_path(str(FOLDER / "inputs.py")))
-RECORDED = dict(np.load(FOLDER / "recorded.npz"))
+RECORDED = dict(np.load(Path(__file__).parent / "pytorch" / "torchvision.npz"))
 IMAGE = inputs.image()
 
 OPERATIONS = {
@@ -92,7 +89,7 @@ def test_whole_random_views():
     "name", ["resnet18", *(pytest.param(f"resnet{n}", marks=pytest.mark.slow) for n in (34, 50))]
 )
 def test_resnet_has_its_names_initial_weights_outputs_and_running_statistics(name, float64):
-    model = Model().add("encoder", EncoderSettings(name).build(), jax.random.key(0))
+    model = Model().add("encoder", EncoderSettings(name).build(36), jax.random.key(0))
     start = to_torch(model, "encoder")
     assert sorted(start) == RECORDED[f"{name}/names"].tolist()
     deviations = [start[each].std() for each in sorted(start)]

@@ -12,6 +12,7 @@ from cssl_jax.config import keys, plan
 from cssl_jax.data.batch import Batch
 
 SIZE = 8
+CLASSES = (0, 1, 2)  # Those of `batch`.
 SETTINGS = {
     "data.image_size": SIZE,
     "data.canvas_scale": 1,
@@ -21,6 +22,10 @@ SETTINGS = {
     "objective.projector_hidden_dim": 12,
     "objective.predictor_hidden_dim": 10,
     "objective.queue_size": 20,  # Not a multiple of the batch.
+    "objective.mask_size": 2,
+    "objective.decoder_width": 8,
+    "evaluation.finetune.epochs": 2,
+    "evaluation.finetune.batch_size": 8,
     "strategy.predictor_hidden_dim": 10,
     "strategy.reservoir_size": 12,
     "augment.jitter_probability": 0,
@@ -31,11 +36,20 @@ SETTINGS = {
     "evaluation.batch_size": 16,
     "scenario.num_tasks": 2,
 }
+# With these, any methods get a transformer. Those of the GLAD paper get a ViT anyway.
+VIT = {
+    "encoder.name": "vit_tiny",
+    "encoder.patch_size": 2,
+    "encoder.heads": 3,
+    "encoder.depths": "2",
+}
+SWIN = VIT | {"encoder.name": "swin_tiny", "encoder.depths": "2,1", "encoder.window": 2}
 
 
 def _texts(config, changes):
     known = keys.flatten(config.to_dict())
-    values = {key: value for key, value in SETTINGS.items() if key in known} | (changes or {})
+    values = {key: value for key, value in SETTINGS.items() if key in known}
+    values |= (VIT if config.encoder.name == "vit_tiny" else {}) | (changes or {})
     return {key: str(value) for key, value in values.items()}
 
 
@@ -57,10 +71,10 @@ def learner(methods="moco,augneg", changes=None):
     return plan.resolve(config(methods, changes)).learner
 
 
-def batch(seed, size=8):
+def batch(seed, size=8, views=2):
     rng = np.random.default_rng(seed)
     canvases = rng.integers(0, 256, (size, SIZE, SIZE, 3), np.uint8)
-    views = rng.normal(size=(2, size, SIZE, SIZE, 3))
+    views = rng.normal(size=(views, size, SIZE, SIZE, 3))
     return Batch(canvases, np.ones(size, np.float32), rng.integers(0, 3, size, np.int32), views)
 
 
@@ -76,6 +90,13 @@ def on_devices(function, donate=False):
 
     compiled = parallel.across_devices(inner, donate=donate)
     return lambda state, batch: compiled(state, batch.replace(views=batch.views.swapaxes(0, 1)))
+
+
+@jax.jit
+def encode(model, views, kept=None):
+    """The first view's features."""
+    options = {} if kept is None else {"kept": kept}
+    return model.apply("encoder", views, train=False, **options)[0][0]
 
 
 def flat(tree):

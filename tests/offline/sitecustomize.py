@@ -1,5 +1,6 @@
 """Stops the tests, and every Python process that they start, from reaching beyond loopback."""
 
+import os
 import sys
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost", None)
@@ -12,7 +13,7 @@ def refuse_the_network(event, arguments):
         host = arguments[1][0]
     else:
         return
-    if host not in LOOPBACK:
+    if host not in LOOPBACK and not os.environ.get("CSSL_TEST_DOWNLOADS_A_MODEL"):
         raise RuntimeError(f"A test tried to reach {host}.")
 
 

@@ -1,4 +1,4 @@
-"""The inputs that both torchvision and the tests were given."""
+"""The inputs that both PyTorch and the tests are given."""
 
 import itertools
 import zlib
@@ -37,3 +37,12 @@ def weights(name, shape):
     if len(shape) == 1:
         return rng.uniform(0.5, 1.5, shape) - name.endswith(("bias", "mean"))
     return rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+
+
+def transformer_input():
+    return np.random.RandomState(0).normal(size=(1, 3, 32, 32, 3))
+
+
+def hidden_squares():
+    """[image, square]: three quarters of 4 × 4."""
+    return np.random.RandomState(0).rand(3, 16).argsort(axis=1) < 12

@@ -1,7 +1,8 @@
 """Records what torchvision computes, so that the tests can compare without installing it.
 
-pip install torch==2.14.1 torchvision==0.29.1
-python tests/data/torchvision/record.py
+After `launch/test-torch.sh`, in tests/:
+
+    ../.venv-torch/bin/python -m pytorch.record_torchvision
 """
 
 from pathlib import Path
@@ -9,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from inputs import BOXES, JITTERS, SHAPES, SIGMAS, image, resnet_input, summary, weights
 from PIL import Image
+from pytorch.inputs import BOXES, JITTERS, SHAPES, SIGMAS, image, resnet_input, summary, weights
 from torchvision import transforms
 from torchvision.transforms import functional as F
 
@@ -87,4 +88,4 @@ def resnets():
 if __name__ == "__main__":
     torch.manual_seed(0)
     recorded = {k: np.asarray(v) for k, v in (operations() | draws() | resnets()).items()}
-    np.savez_compressed(Path(__file__).with_name("recorded.npz"), **recorded)
+    np.savez_compressed(Path(__file__).with_name("torchvision.npz"), **recorded)
