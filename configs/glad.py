@@ -24,4 +24,5 @@ def get_config(methods: str = "supervised,glad") -> ConfigDict:
     if config.objective.name == "supervised":
         for key in "label_smoothing", "mixup", "cutmix", "drop_path":
             config.objective[key] = recipe[key]
+        config.evaluation.methods += ("head",)
     return config

@@ -33,7 +33,7 @@ def train(config: ConfigDict, workdir: Path) -> str:
     dataset = sources.load(plan.data, plan.scenario.domains)
     tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
     start = pretrained.load(plan) if plan.encoder.init_from and not run.has_training else None
-    with run.lock(), Loader(dataset, plan.data) as loader:
+    with run.lock(), Loader(dataset, plan.data, _trained_on(tasks)) as loader:
         run.prepare(plan, dataset, tasks)
         with Scorer(run, plan, loader) as scorer:
             if run.is_finished:
@@ -51,6 +51,9 @@ def evaluate(workdir: Path, overrides: Mapping[str, str], baseline: Path | None 
     stored = run.plan()
     config = ConfigDict(stored.to_dict(), type_safe=False)
     keys.override(config, overrides)
+    transfer = config.evaluation.transfer
+    if (transfer.name or transfer.path) and "evaluation.methods" not in overrides:
+        config.evaluation.methods = [m for m in config.evaluation.methods if m != "head"]
     plan = resolve(config)
     changed = keys.differences(stored, plan)
     if fixed := [key for key in changed if not key.startswith("evaluation.")]:
@@ -64,11 +67,15 @@ def evaluate(workdir: Path, overrides: Mapping[str, str], baseline: Path | None 
         raise UserError(f"{workdir} has no encoder yet. Train it first.")
     with run.lock(), Scorer(run, plan) as scorer:
         results, names = scorer.results, scorer.names.values()
+        # Plasticity is about tasks still to come, which have no head yet.
+        ahead = [
+            name for method, name in scorer.names.items() if method not in ("head", "attention")
+        ]
         if baseline:
-            plasticity.check(run, RunDirectory(baseline), plan.evaluation, results, names)
+            plasticity.check(run, RunDirectory(baseline), plan.evaluation, results, ahead)
         scorer.catch_up()
         if baseline:
-            plasticity.add(results, RunDirectory(baseline), names)
+            plasticity.add(results, RunDirectory(baseline), ahead)
             run.write_results(results)
         return summarise(results, names, bool(plan.encoder.init_from))
 
@@ -97,8 +104,11 @@ def _train_stages(
                 "Restore it, or choose another --workdir."
             )
         else:
-            if not plan.evaluation.starts_with_all_images and stages:
+            scores_all = plan.evaluation.starts_with_all_images and any(len(t.test) for t in tasks)
+            if stages and not scores_all:
                 loader.check(np.unique(np.concatenate([np.r_[t.labelled, t.test] for t in tasks])))
+            if start and run.encoder_file(None).exists():  # The scores so far belong to this one.
+                start = run.encoder(None, plan.data.image_size)
             at = Position(task=-1, run_step=0, ended=True)
             state = plan.learner.init(plan.seed, start)
             run.write_encoder(None, state)
@@ -120,6 +130,10 @@ def _train_stages(
                 run.write_encoder(stages[index][-1], state)
                 monitor.describe(f"{label}, scoring")
                 monitor.record(scorer.catch_up())
+
+
+def _trained_on(tasks: Sequence[Task]) -> np.ndarray:
+    return np.concatenate([task.train for task in tasks if not task.held_out])
 
 
 def _announce(plan: Plan, images: list[np.ndarray], run_steps: int) -> None:

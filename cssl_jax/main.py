@@ -40,7 +40,7 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> str:
     config = files.load_config(arguments.config)
     as_written = keys.flatten(config.to_dict())
     keys.override(config, overrides)
-    changed = [key for key in overrides if config[key] != as_written[key]]
+    changed = [key for key, value in as_written.items() if config[key] != value]
     name = run_name(files.locate(arguments.config)[0].stem, config, changed)
     workdir = (arguments.workdir or Path("runs", name)).expanduser()
     return _closing(experiment.train(config, workdir), workdir)

@@ -1,5 +1,6 @@
 """What a run shows while it goes: a progress bar, and TensorBoard's curves."""
 
+import io
 import os
 import sys
 from collections.abc import Mapping
@@ -8,6 +9,15 @@ from typing import Self
 
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
+
+
+class _Lines(io.TextIOBase):
+    """Gives a log file a line for each drawing of the bar, and nothing for its erasing."""
+
+    def write(self, text: str) -> int:
+        if line := text.replace("\x1b[A", "").strip():
+            print(line, file=sys.stderr)
+        return len(text)
 
 
 class Monitor:
@@ -20,16 +30,18 @@ class Monitor:
             filename_suffix=f".{os.getpid()}",
             write_to_disk=directory is not None,
         )
+        on_screen = sys.stderr.isatty()
         self._bar = tqdm(
             total=run_steps,
             initial=run_step,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left{postfix}",
             smoothing=0,  # The mean pace so far, so that the time left allows for evaluations.
-            mininterval=0.2 if sys.stderr.isatty() else 30,  # Spares a log file.
+            file=sys.stderr if on_screen else _Lines(),
+            mininterval=0.2 if on_screen else 30,
             maxinterval=60,
-            dynamic_ncols=True,
+            delay=0 if on_screen else 30,
+            dynamic_ncols=on_screen,
             leave=False,
-            disable=directory is None and not sys.stderr.isatty(),
         )
 
     def __enter__(self) -> Self:

@@ -5,44 +5,71 @@ import json
 import logging
 import re
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from cssl_jax.config.plan import Plan
 from cssl_jax.errors import UserError
 from cssl_jax.models import weight_files
+from cssl_jax.models.encoders import SIZES, EncoderSettings
 from cssl_jax.models.model import Model
 from cssl_jax.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
-Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # Mean and deviation.
+
+class Source(NamedTuple):
+    """A file of weights, and what is stated beside it but cannot be told from its tensors."""
+
+    file: Path
+    encoder: EncoderSettings | None = None
+    normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # Mean, deviation.
 
 
 def load(plan: Plan) -> Model:
-    source = plan.encoder.init_from
-    file, normalisation = _locate(source, plan.data.download)
-    tensors = weight_files.read(file)
+    name = plan.encoder.init_from
+    source = _locate(name, plan.data.download)
+    tensors = weight_files.read(source.file)
     try:
         encoder = weight_files.encoder_from(plan.learner.encoder, tensors)
     except UserError as error:
         raise UserError(
-            f"encoder.init_from is {source}. {error}\n"
-            f"Set the keys encoder.* to that model's architecture; "
+            f"encoder.init_from is {name}. {error}\n"
+            "Set the keys encoder.* to that model's architecture; "
             f"encoder.name is {plan.encoder.name}."
         ) from error
-    if normalisation and not np.allclose(normalisation, (plan.data.mean, plan.data.std), atol=1e-3):
-        mean, std = (",".join(f"{value:g}" for value in values) for values in normalisation)
+    if source.encoder:
+        _check_unseen(name, source.encoder, plan.encoder)
+    stated = source.normalisation
+    if stated and not np.allclose(stated, (plan.data.mean, plan.data.std), atol=1e-3):
+        mean, std = (",".join(f"{value:g}" for value in values) for values in stated)
         log.warning(
             "%s was trained with another normalisation. To match it, pass "
             "--config.data.mean=%s --config.data.std=%s.",
-            *(source, mean, std),
+            *(name, mean, std),
         )
-    log.info("The encoder starts from %s.", file)
+    log.info("The encoder starts from %s.", source.file)
     return encoder
 
 
-def _locate(source: str, download: bool) -> tuple[Path, Normalisation | None]:
+def _check_unseen(name: str, theirs: EncoderSettings, ours: EncoderSettings) -> None:
+    """Compares the settings that change the features but no tensor's shape."""
+    theirs, ours = theirs.with_sizes(), ours.with_sizes()
+    if not ours.name.startswith("resnet") and theirs.heads != ours.heads:
+        raise UserError(
+            f"{name} has {theirs.heads} attention heads, and this encoder {ours.heads}. "
+            f"Pass --config.encoder.heads={theirs.heads}."
+        )
+    is_vit, small_stem = ours.name.startswith("vit"), ours.stem == "small"
+    for key in ["pooling"] * is_vit + ["small_stem_padding"] * (small_stem and not is_vit):
+        if (value := getattr(theirs, key)) != getattr(ours, key):
+            log.warning(
+                "For the same features as %s, pass --config.encoder.%s=%s.", name, key, value
+            )
+
+
+def _locate(source: str, download: bool) -> Source:
     path = Path(source).expanduser()
     if (path / "tasks.json").exists():
         run = RunDirectory(path)
@@ -51,12 +78,14 @@ def _locate(source: str, download: bool) -> tuple[Path, Normalisation | None]:
                 f"The run {path} has not finished. Finish it, or give one of the files in its "
                 "encoders/ as encoder.init_from."
             )
-        data = run.plan().data
-        return run.encoder_file(run.last_task), (data.mean, data.std)
+        path = run.encoder_file(run.last_task)
     if path.is_file():
-        return path, None
+        if not (path.parent.name == "encoders" and (path.parents[1] / "tasks.json").exists()):
+            return Source(path)
+        theirs = RunDirectory(path.parents[1]).plan()
+        return Source(path, theirs.encoder, (theirs.data.mean, theirs.data.std))
     if (path / "model.safetensors").is_file():
-        return path / "model.safetensors", _timm_normalisation(path / "config.json")
+        return _as_timm_states(path / "model.safetensors")
     is_local = path.suffix == ".safetensors" or path.parent.is_dir()
     if is_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise UserError(
@@ -66,7 +95,7 @@ def _locate(source: str, download: bool) -> tuple[Path, Normalisation | None]:
     return _from_hub(source, download)
 
 
-def _from_hub(name: str, download: bool) -> tuple[Path, Normalisation | None]:
+def _from_hub(name: str, download: bool) -> Source:
     import huggingface_hub  # Slow to import, and seldom needed.
 
     def fetch(filename: str) -> Path:
@@ -81,13 +110,17 @@ def _from_hub(name: str, download: bool) -> tuple[Path, Normalisation | None]:
             f"not be had from Hugging Face ({reason}).\nCheck the name, or download that file and "
             "give its path."
         ) from error
-    with contextlib.suppress(Exception):  # The config serves only a warning.
+    with contextlib.suppress(Exception):  # Without the config the weights still load.
         fetch("config.json")
-    return weights, _timm_normalisation(weights.with_name("config.json"))
+    return _as_timm_states(weights)
 
 
-def _timm_normalisation(config: Path) -> Normalisation | None:
+def _as_timm_states(weights: Path) -> Source:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        stated = json.loads(config.read_bytes())["pretrained_cfg"]
-        return tuple(stated["mean"]), tuple(stated["std"])
-    return None
+        config = json.loads(weights.with_name("config.json").read_bytes())
+        stated, named = config["pretrained_cfg"], config.get("architecture", "").split("_patch")[0]
+        pooling: Literal["mean", "class_token"]
+        pooling = "mean" if config.get("global_pool") == "avg" else "class_token"
+        encoder = EncoderSettings(named, pooling=pooling) if named in SIZES else None
+        return Source(weights, encoder, (tuple(stated["mean"]), tuple(stated["std"])))
+    return Source(weights)

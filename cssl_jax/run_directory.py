@@ -133,28 +133,34 @@ class RunDirectory:
             )
 
     def prepare(self, plan: Plan, dataset: Dataset, tasks: Sequence[Task]) -> None:
-        """Makes this the directory of `plan`, keeping any training that it holds."""
+        """Makes this the directory of `plan`, keeping any training or scores that still apply."""
         self.check_plan(plan)
-        if self.has_training:
+        described = _describe(dataset, tasks)
+        started = self.encoder_file(None).exists() and not keys.differences(self.plan(), plan)
+        if self.has_training or (started and self.tasks() == described):
             self.check_data(dataset, tasks)
             # The run's first evaluations keep their claim to the names `linear` and `knn`.
             self._write_plan(dataclasses.replace(plan, evaluation=self.plan().evaluation))
             return
-        self._write_plan(plan)
         for folder in self.tensorboard, self.path / "encoders":
             shutil.rmtree(folder, ignore_errors=True)
-        described = _describe(dataset, tasks)
+        self._write_plan(plan)
         record = {"origin": dataset.origin, "classes": dataset.classes, "tasks": described}
         storage.write_json(self.path / "tasks.json", record)
-        shown = ("name", "train_images", "test_images", "held_out")
-        brief = [{key: task[key] for key in shown} for task in described]
-        self.write_results(Results({"tasks": brief, "evaluations": {}}))
+        self.write_results(self._no_results())
 
     def tasks(self) -> list[dict[str, Any]]:
         return storage.read_json(self.path / "tasks.json")["tasks"]
 
     def results(self) -> Results:
-        return Results(storage.read_json(self.path / "results.json"))
+        """Scores can be computed again from the encoders, so the file may have been deleted."""
+        file = self.path / "results.json"
+        return Results(storage.read_json(file)) if file.exists() else self._no_results()
+
+    def _no_results(self) -> Results:
+        shown = ("name", "train_images", "test_images", "held_out")
+        brief = [{key: task[key] for key in shown} for task in self.tasks()]
+        return Results({"tasks": brief, "evaluations": {}})
 
     def write_results(self, results: Results) -> None:
         storage.write_json(self.path / "results.json", results.content)

@@ -79,14 +79,24 @@ class Scorer:
         return next((r for r, stage in enumerate(self._stages) if task in stage), len(self._stages))
 
     def _missing(self, method: str, row: int) -> set[int]:
-        name, evaluation = self.names[method], self._plan.evaluation
-        tasks = self.results.evaluations[name].get("tasks") or self.results.content["tasks"]
-        wanted = {i for i, task in enumerate(tasks) if task["test_images"]}
-        if evaluation.tasks and not evaluation.transfer:
-            wanted &= set(evaluation.tasks)
+        name, wanted = self.names[method], self._scorable
         if method == "head":
             wanted = {i for i in wanted if self._row_of(i) <= row}
+        elif chosen := self.results.evaluations[name]["settings"]["tasks"]:
+            wanted = wanted & set(chosen)
         return wanted - self.results.scored(name, row)
+
+    @functools.cached_property
+    def _scorable(self) -> set[int]:
+        evaluation = self._plan.evaluation
+        if evaluation.transfer or evaluation.validation != self._run.plan().evaluation.validation:
+            counts = [len(task.test) for task in self._evaluator.tasks]
+        else:
+            counts = [task["test_images"] for task in self._run.tasks()]
+        if not any(counts):
+            hint = " Try --config.evaluation.split=validation." * (evaluation.split == "test")
+            log.warning("There are no %s images, so nothing is scored.%s", evaluation.split, hint)
+        return {i for i, count in enumerate(counts) if count}
 
     def _score(
         self, task: int | None, missing: dict[str, set[int]]
@@ -103,9 +113,10 @@ class Scorer:
     def _own_head(self, encoder: Model, index: int, after: int | None) -> dict[str, float]:
         stored_at, task = self._stages[self._row_of(index)][-1], self._evaluator.tasks[index]
         model, classes = self._run.attach(encoder, stored_at)
-        figures = self._evaluator.with_head(model, classes, task.test)
+        score = functools.partial(self._evaluator.with_head, model, classes, task)
+        figures = score(task.test)
         if stored_at == after:
-            figures["train_loss"] = self._evaluator.with_head(model, classes, task.train)["loss"]
+            figures["train_loss"] = score(task.train)["loss"]
         return figures
 
     def _check_numbers(self) -> None:
@@ -126,7 +137,10 @@ class Scorer:
             for each in (evaluation, self._run.plan().evaluation)
         )
         settings = {k: v for k, v in ours.items() if k.startswith(evaluation.bearing_on(method))}
-        changes = [f"{key}={value}" for key, value in settings.items() if value != own[key]]
+        if "tasks" in settings:  # A list, as JSON will give it back.
+            settings["tasks"] = [] if evaluation.transfer else sorted(set(evaluation.tasks))
+            own["tasks"] = [] if evaluation.transfer else sorted(set(own["tasks"]))
+        changes = [f"{k}={v}".replace(" ", "") for k, v in settings.items() if v != own[k]]
         tasks = None
         if evaluation.transfer:
             dataset, [task] = self._evaluator.loader.dataset, self._evaluator.tasks

@@ -75,7 +75,7 @@ def _tables(entry: dict[str, Any], start: str) -> list[str]:
 
 def _figures(entry: dict[str, Any], start: str) -> Iterable[str]:
     if (final := entry["final"]) is not None:
-        words = "the last row" + "'s mean over the trained tasks" * ("tasks" not in entry)
+        words = "the last row" + "'s mean over its trained tasks" * ("tasks" not in entry)
         if (before := mean_over_trained(entry, entry["untrained"])) is not None:
             words += f"; {final - before:+.1f} points from the {start} encoder"
         yield f"Final accuracy {final:.1f}: {words}."

@@ -54,7 +54,9 @@ install_packages() {
       "$python" -m uv pip install -q --system-certs ${index:+--default-index "$index"} \
         --python "$python" "${what[@]}" && exit
     "$python" -m pip install "${what[@]}"
-  ) >&2
+  ) >&2 || return 1
+  # Proves the install, and leaves the bytecode that makes each later start seconds shorter.
+  PYTHONDONTWRITEBYTECODE='' "$python" -c 'import cssl_jax.main'
 }
 
 create_environment() {

@@ -48,7 +48,10 @@ def in_second_task(learner):
 @pytest.mark.parametrize("strategy", ["ewc", "si", "der", "lump", "less_forget", "pfr"])
 def test_the_strategy_changes_a_later_tasks_update(strategy):
     # The defaults suit thousands of steps: one step's path is short, and most mixtures are slight.
-    changes = {"si": {"strategy.damping": 1e-3}, "lump": {"strategy.alpha": 5}}.get(strategy)
+    changes = {
+        "si": {"strategy.damping": 1e-3, "strategy.weight": 100},
+        "lump": {"strategy.alpha": 5},
+    }.get(strategy)
     learner = tiny.learner(f"simclr,{strategy}", changes)
     state, learn = in_second_task(learner)
     # The optimiser's velocity holds the gradient as the step really used it.

@@ -1,6 +1,5 @@
 """`cssl-jax evaluate`, on the encoders that a run has stored."""
 
-import json
 import shutil
 
 import numpy as np
@@ -27,7 +26,7 @@ def test_it_adds_to_the_results_and_replaces_nothing(finished, command):
 
 def test_it_finds_the_scores_that_training_did(finished, command):
     results = tiny.results(finished)
-    (finished / "results.json").write_text(json.dumps(results | {"evaluations": {}}))
+    (finished / "results.json").unlink()
     command("evaluate", finished)
     assert tiny.results(finished) == results
 
@@ -97,3 +96,14 @@ def test_data_that_have_moved(finished, photos, command, tmp_path):
     flags = [f"--config.data.path={moved}", "--config.evaluation.knn_neighbors=1"]
     command("evaluate", finished, *flags)
     assert list(evaluations(finished)) == ["linear", "knn", "knn:knn_neighbors=1"]
+
+
+def test_tasks_without_test_images_are_scored_on_validation_images(photos, command, tmp_path):
+    data, run = shutil.copytree(photos, tmp_path / "data"), tmp_path / "run"
+    for folder in (data / "test").iterdir():
+        shutil.rmtree(folder)
+    assert "no test images" in command(*tiny.flags(data, run))
+    command("evaluate", run, "--config.evaluation.split=validation")
+    [entry] = [e for e in evaluations(run).values() if e["settings"]["method"] == "knn"]
+    assert entry["settings"]["split"] == "validation"
+    assert np.isfinite(np.array(entry["accuracy"], float)).all()

@@ -85,11 +85,14 @@ def test_attention_is_recorded_for_each_block_and_head_with_or_without_adapters(
     assert "block 1" in command(
         "evaluate", glad, *(f"--config.evaluation.{flag}" for flag in flags)
     )
+    command(
+        "evaluate", glad, "--config.evaluation.methods=attention", "--config.evaluation.tasks=1"
+    )
     run, (views, _) = RunDirectory(glad), views_and_labels(glad, 1, "test")
     backbone, found = run.encoder(1, 8), []
     for name, model in (
-        ("attention", backbone),
-        ("attention:adapters_from=0", run.attach(backbone, 0)[0]),
+        ("attention:tasks=[1]", backbone),
+        ("attention:tasks=[1],adapters_from=0", run.attach(backbone, 0)[0]),
     ):
         for figure in "distance", "entropy":
             found.append(evaluations(glad)[name]["also"][figure]["trained"][1][1])
@@ -98,7 +101,7 @@ def test_attention_is_recorded_for_each_block_and_head_with_or_without_adapters(
                 for block in jax.jit(type(model).attention)(model, views)
             ]
             np.testing.assert_allclose(found[-1], expected, atol=1e-4)
-    assert found[:2] != found[2:]
+    assert found[1][0] != found[3][0]  # The first block's own adapter counts too.
 
 
 @pytest.mark.slow
@@ -119,9 +122,10 @@ def test_fine_tuning_chosen_tasks_at_another_size(glad, command, refused):
     assert tiny.contents(glad / "encoders") == before
 
     command("evaluate", glad, *flags, "--config.evaluation.encoders=last")
-    [entry] = [e for e in evaluations(glad).values() if e["settings"]["method"] == "finetune"]
-    assert entry["accuracy"][0] == [first, None]
-    assert entry["accuracy"][1][1] is not None
+    some, every = [e for e in evaluations(glad).values() if e["settings"]["method"] == "finetune"]
+    assert some == entry
+    assert every["accuracy"][0] == [None, None]
+    assert every["accuracy"][1][0] == last
     assert "the tasks are 0 to 1" in refused("evaluate", glad, "--config.evaluation.tasks=2")
 
 
@@ -174,3 +178,18 @@ def test_the_script_chains_the_runs_of_table_2(objective, tmp_path):
         assert tiny.results(run)["tasks"][0]["name"] == "class10, class11"
         scored = [[a is not None for a in row] for row in evaluations(run)["finetune"]["accuracy"]]
         assert scored == [[False] * 4 + [True]] * 4
+
+
+@pytest.mark.slow
+def test_transfer_and_plasticity_pass_over_what_does_not_apply(glad, photos, command, tmp_path):
+    assert "block 1" in command("evaluate", glad, f"--config.evaluation.transfer.path={photos}")
+    command(*tiny.flags(photos, tmp_path / "plain", "supervised,finetune"))
+    flags = ["--config.evaluation.methods=knn,head,attention", f"--baseline={tmp_path / 'plain'}"]
+    assert command("evaluate", glad, *flags).count("Plasticity") == 1
+
+
+@pytest.mark.slow
+def test_a_joint_head_chooses_among_each_tasks_own_classes(photos, command, tmp_path):
+    changes = {"scenario.num_tasks": 4, "evaluation.methods": "head", "train.epochs": 1}
+    command(*tiny.flags(photos, tmp_path, "supervised,joint", changes))
+    assert evaluations(tmp_path)["head"]["accuracy"] == [[100] * 4]  # One class each.

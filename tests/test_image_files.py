@@ -122,7 +122,7 @@ def test_a_truncated_photo_is_named(tmp_path):
         decode(tmp_path / "a.jpg", 8, "a.jpg")
 
 
-def read_all(dataset, cache_dir, cache_gb):
+def read_all(dataset, cache_dir, cache_gb, first=None, wanted=range(64)):
     """Every canvas, and how many had to be decoded."""
     decoded = []
 
@@ -131,8 +131,8 @@ def read_all(dataset, cache_dir, cache_gb):
         return dataset.read(index, size)
 
     settings = DataSettings(image_size=8, canvas_scale=1, cache_dir=cache_dir, cache_gb=cache_gb)
-    cache = CanvasCache(dataclasses.replace(dataset, read=read), settings)
-    canvases = [cache.read(i) for i in range(len(dataset.labels))]
+    cache = CanvasCache(dataclasses.replace(dataset, read=read), settings, first)
+    canvases = [cache.read(i) for i in wanted]
     cache.close()
     return [(c.pixels, np.float32(c.aspect)) for c in canvases], len(decoded)
 
@@ -158,3 +158,11 @@ def test_an_edited_image_is_decoded_again_and_the_old_cache_makes_room(root, tmp
     canvases, _ = read_all(load(root), tmp_path / "cache", 15e-6)
     assert (canvases[0][0] == (255, 0, 0)).all()
     assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_the_images_that_are_trained_on_get_the_slots_first(root, tmp_path):
+    data, trained = load(root), np.arange(5, 64, 6)
+    expected, _ = read_all(data, tmp_path / "cache", 0)
+    np.testing.assert_equal(read_all(data, tmp_path / "cache", 2100e-9, trained), (expected, 64))
+    assert read_all(data, tmp_path / "cache", 2100e-9, trained, wanted=trained)[1] == 0
+    np.testing.assert_equal(read_all(data, tmp_path / "cache", 2100e-9, trained - 1)[0], expected)

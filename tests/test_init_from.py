@@ -109,3 +109,17 @@ def test_a_name_on_hugging_face_and_its_normalisation(
 def test_without_download_the_hub_is_not_asked():
     with pytest.raises(UserError, match=r"data\.download is False"):
         load("nobody/not-in-the-cache", {"data.download": False})
+
+
+def test_settings_that_change_no_shape_are_compared_too(photos, command, refused, tmp_path):
+    def flags(name, changes):
+        only_stored = {"train.epochs": 0, "evaluation.methods": ""}
+        return tiny.flags(photos, tmp_path / name, "mae,finetune", only_stored | changes)
+
+    command(*flags("a", {}))
+    for source in tmp_path / "a", tmp_path / "a/encoders/untrained.safetensors":
+        changes = {"encoder.init_from": source, "encoder.heads": 2}
+        assert "--config.encoder.heads=3" in refused(*flags("b", changes))
+    changes = {"encoder.init_from": tmp_path / "a", "encoder.pooling": "class_token"}
+    assert "--config.encoder.pooling=mean" in command(*flags("b", changes))
+    assert "finished" in command(*flags("b", changes | {"encoder.init_from": f"{tmp_path}/./a/"}))

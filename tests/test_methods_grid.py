@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import cssl_jax
-from cssl_jax.config import files, names, plan
+from cssl_jax.config import files, keys, names, plan
 from cssl_jax.errors import UserError
 
 REFUSED = {
@@ -148,3 +148,25 @@ RECIPES = [
 def test_every_recipe_traces_at_its_real_size(name):
     resolved = plan.resolve(cssl_jax.load_config(name))
     trace_second_task(resolved.learner, resolved.train.batch_size)
+
+
+def test_an_encoders_name_brings_its_own_sizes():
+    config = cssl_jax.load_config("folder")
+    keys.override(config, {"encoder.width": "32", "encoder.name": "resnet34"})
+    encoder = plan.resolve(config).learner.encoder
+    assert (encoder.depths, encoder.width) == ((3, 4, 6, 3), 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "distill", "negative"),
+    [
+        ("cifar100:byol,augneg", 1, 0.5),
+        ("imagenet100:byol,augneg", 1, 1),
+        ("domainnet:vicreg,augneg", 25, 8),
+        ("imagenet_split:vicreg,augneg", 25, 23),
+        ("cifar100_split:simsiam,augneg", 1, 0.5),
+    ],
+)
+def test_the_teachers_weights_come_with_the_objective(name, distill, negative):
+    strategy = cssl_jax.load_config(name).strategy
+    assert (strategy.distill_weight, strategy.negative_weight) == (distill, negative)

@@ -143,3 +143,5 @@ def test_the_summaries_of_an_accuracy_matrix():
     assert metrics.stability(ours) == ((56 - 44) + 0) / 2
     assert metrics.plasticity(ours, finetuning) == (((30 - 40) + (20 - 30)) / 2 + (34 - 30)) / 2
     assert metrics.stability([[None, None], [1, 2]]) is None
+    own_heads = [[100, None, None], [100, 75, None], [100, 50, 90]]
+    assert metrics.stability(own_heads) == (0 + 25) / 2

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cssl_jax.checkpoints import Checkpoints
 from cssl_jax.monitor import Monitor
 from cssl_jax.run_directory import RunDirectory
+from cssl_jax.training import Trainer
 
 OFTEN = {"checkpoint.every_steps": 2}
 
@@ -101,3 +102,14 @@ def test_a_process_on_four_devices_that_is_killed_in_task_2(photos, tmp_path):
     assert resumed.returncode == 0
     assert "Resuming task 2 at step 2 of 6" in resumed.stderr
     np.testing.assert_equal(outcome(tmp_path / "killed"), outcome(tmp_path / "whole"))
+
+
+def test_scores_from_before_the_first_checkpoint_are_kept(photos, command, tmp_path, monkeypatch):
+    interrupt(monkeypatch, Trainer, "begin", lambda *_: True)
+    assert "Before training" in command(*tiny.flags(photos, tmp_path), status=130)
+    interrupt(monkeypatch, Trainer, "begin", lambda *_: True)
+    assert "Before training" not in command(*tiny.flags(photos, tmp_path), status=130)
+    interrupt(monkeypatch, Trainer, "begin", lambda *_: True)
+    assert "Before training" in command(
+        *tiny.flags(photos, tmp_path, changes={"seed": 1}), status=130
+    )

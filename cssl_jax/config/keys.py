@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from flax import traverse_util
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 from cssl_jax import settings
 from cssl_jax.config.plan import Plan, key_types
 from cssl_jax.errors import UserError, nearest
+from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
 
 # Keys that do not bear on what is trained, and so may change while a run goes on.
 _FREE = (
@@ -30,6 +32,8 @@ def flatten(values: dict[str, Any]) -> dict[str, Any]:
 def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
     """The keys that affect the weights and differ, each with its old and its new value."""
     before, after = flatten(old.to_dict()), flatten(new.to_dict())
+    if len({Path(plan.encoder.init_from).expanduser().resolve() for plan in (old, new)}) == 1:
+        del before["encoder.init_from"]  # One path, however it is spelt.
     return {
         key: (value, after[key])
         for key, value in before.items()
@@ -40,6 +44,8 @@ def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
 def override(config: ConfigDict, texts: Mapping[str, str]) -> None:
     """Sets keys from the text of `--config.KEY=TEXT` flags."""
     types = _leaf_types(key_types(config.objective.name, config.strategy.name))
+    if "encoder.name" in texts:  # The name brings its own sizes, unless flags give others.
+        config.encoder.update({key: getattr(EncoderSettings(), key) for key in SIZE_KEYS})
     for key, text in texts.items():
         if key in ("objective", "strategy", "objective.name", "strategy.name"):
             raise UserError(

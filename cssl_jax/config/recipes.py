@@ -62,16 +62,9 @@ def augneg_paper(methods: str, data: Literal["cifar", "imagenet", "domainnet"]) 
         config.augment.blur_probability = (0.0, 0.0)
 
     if strategy in ("cassle", "augneg"):
-        config.strategy.distill_weight = 25.0 if objective == "vicreg" else 1.0
         config.strategy.carry_over = True
         config.strategy.teacher_statistics = "stored" if strategy == "augneg" and large else "batch"
-    if "negative_weight" in config.strategy:
-        config.strategy.negative_weight = {
-            "byol": 1.0 if large else 0.5,
-            "simsiam": 0.5,
-            "barlow": 1.0,
-            "vicreg": 8.0 if data == "domainnet" else 23.0,
-        }[objective]
+    _weigh_teacher(config, data)
     return config
 
 
@@ -100,6 +93,7 @@ def glad_paper(methods: str) -> ConfigDict:
     if objective == "mae":
         config.encoder.update(name="vit_base", positions="fixed", pooling="mean")
         config.evaluation.finetune.layer_decay = 0.65
+    _weigh_teacher(config, "imagenet")
     if strategy == "si":
         config.strategy.update(rule="clipped", weight=100.0)
     return config
@@ -149,6 +143,20 @@ def use_adamw(config: ConfigDict, rate: float, base_batch_size: int, warmup_epoc
     config.optimizer.warmup_epochs = warmup_epochs
     if config.objective.name == "mae":
         config.optimizer.update(adam_betas=(0.9, 0.95), clip_norm=0.0)
+
+
+def _weigh_teacher(config: ConfigDict, data: str) -> None:
+    objective = config.objective.name
+    negative_weights = {
+        "byol": 0.5 if data == "cifar" else 1.0,
+        "simsiam": 0.5,
+        "vicreg": 8.0 if data == "domainnet" else 23.0,
+    }
+    _set_where_known(
+        config.strategy,
+        distill_weight=25.0 if objective == "vicreg" else 1.0,
+        negative_weight=negative_weights.get(objective, 1.0),
+    )
 
 
 def _crop_and_flip(config: ConfigDict) -> None:

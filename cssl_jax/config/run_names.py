@@ -20,7 +20,7 @@ def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
     for key in sorted(key for key in overridden if not keys.is_free(key)):
         value = config[key]
         text = ",".join(map(str, value)) if isinstance(value, tuple) else value
-        parts.append(f"{key}={text}")
+        parts.append(f"{key}={Path(text) if key == 'encoder.init_from' else text}")
     name = "-".join(parts)
     safe = re.sub(r"[^A-Za-z0-9_.,=+-]", "_", name)[:_MAX_LENGTH]
     return name if safe == name else f"{safe}-{digest([name])[:8]}"

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from cssl_jax import storage
-from cssl_jax.data.dataset import Dataset, DataSettings
+from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.decode import Canvas
 
 log = logging.getLogger(__name__)
@@ -45,26 +45,35 @@ def remember(key: str, compute: Callable[[], np.ndarray], settings: DataSettings
 
 
 class CanvasCache:
-    """One sparse file with a slot for each of the first images, as many as the cap allows.
+    """One sparse file with a slot for as many images as the cap allows, those in `first` foremost.
 
     Slots are read and written by offset and not mapped, so resident memory stays flat.
     """
 
-    def __init__(self, dataset: Dataset, settings: DataSettings) -> None:
+    def __init__(
+        self, dataset: Dataset, settings: DataSettings, first: np.ndarray | None = None
+    ) -> None:
         self._dataset, self._size = dataset, settings.canvas_size
         self._slot = _HEADER.size + 3 * self._size**2
         self._file, self.capacity = -1, 0
-        if dataset.cache_key and settings.cache_gb:
-            name = f"{dataset.cache_key}-{self._size}-v{_DECODER_VERSION}.canvases"
+        self._places, key = np.arange(len(dataset.labels)), dataset.cache_key
+        if key and settings.cache_gb:
+            # Where all fit they keep their order, so that runs with other tasks share the file.
+            if first is not None and len(self._places) * self._slot > settings.cache_gb * 1e9:
+                later = ~np.isin(self._places, first)
+                self._places = np.argsort(np.argsort(later, kind="stable"))
+                key = digest([key, np.packbits(later).tobytes().hex()])
+            name = f"{key}-{self._size}-v{_DECODER_VERSION}.canvases"
             try:
                 self._open(directory(settings) / name, int(settings.cache_gb * 1e9))
             except OSError as error:
                 log.warning("Images are not cached (%s). See data.cache_dir.", error)
 
     def read(self, index: int) -> Canvas:
-        if index >= self.capacity:
+        place = int(self._places[index])
+        if place >= self.capacity:
             return self._dataset.read(index, self._size)
-        record = os.pread(self._file, self._slot, index * self._slot)
+        record = os.pread(self._file, self._slot, place * self._slot)
         if len(record) == self._slot:
             aspect, checksum = _HEADER.unpack_from(record)
             pixels = memoryview(record)[_HEADER.size :]
@@ -74,7 +83,7 @@ class CanvasCache:
         content = canvas.pixels.tobytes()
         with contextlib.suppress(OSError):
             header = _HEADER.pack(canvas.aspect, zlib.crc32(content))
-            os.pwrite(self._file, header + content, index * self._slot)
+            os.pwrite(self._file, header + content, place * self._slot)
         return canvas
 
     def close(self) -> None:

@@ -24,10 +24,12 @@ def steps_per_epoch(images: int, batch_size: int) -> int:
 
 
 class Loader:
-    def __init__(self, dataset: Dataset, settings: DataSettings) -> None:
+    def __init__(
+        self, dataset: Dataset, settings: DataSettings, most_used: np.ndarray | None = None
+    ) -> None:
         self.dataset = dataset
         self._workers = settings.workers
-        self._cache = CanvasCache(dataset, settings)
+        self._cache = CanvasCache(dataset, settings, most_used)
 
     def __enter__(self) -> Self:
         return self

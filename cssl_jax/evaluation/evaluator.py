@@ -37,12 +37,17 @@ class Evaluator:
             if method in wanted:
                 yield method, {i: measure(encoder, self.tasks[i]) for i in sorted(wanted[method])}
 
-    def with_head(self, model: Model, classes: np.ndarray, images: np.ndarray) -> Figures:
-        """The accuracy and the cross-entropy of a model's own head, which knows `classes`."""
+    def with_head(
+        self, model: Model, classes: np.ndarray, task: Task, images: np.ndarray
+    ) -> Figures:
+        """The accuracy and cross-entropy of a model's own head, whose outputs are `classes`.
+
+        It chooses among the task's classes only, so that a joint run's head has no harder job.
+        """
         head, labels = model.params["head"]["0"], self.loader.dataset.labels[images]
-        logits = self._features(model, images) @ np.asarray(head["kernel"]) + np.asarray(
-            head["bias"]
-        )
+        own = np.isin(classes, self.loader.classes(task.labelled))
+        kernel, bias = np.asarray(head["kernel"])[:, own], np.asarray(head["bias"])[own]
+        logits, classes = self._features(model, images) @ kernel + bias, classes[own]
         losses = -scipy.special.log_softmax(logits, axis=1)[labels[:, None] == classes]
         loss = round(float(losses.mean()), 5) if len(losses) else None
         return {**self._accuracies(best_guesses(logits, classes), images), "loss": loss}
@@ -57,7 +62,7 @@ class Evaluator:
         tuned = self.settings.finetune.train(
             encoder, self.views.data, self.loader, images, self.seed
         )
-        return self.with_head(tuned, np.unique(self.loader.dataset.labels[images]), task.test)
+        return self.with_head(tuned, np.array(self.loader.classes(images)), task, task.test)
 
     def _probe(
         self, encoder: Model, methods: Sequence[str], chosen: dict[int, Task]

@@ -1,6 +1,6 @@
 """Summaries of an accuracy matrix: a[t][i] is task i's accuracy after training task t.
 
-Only trained tasks count. A summary is None where an accuracy that it needs is missing.
+Only trained tasks count, and of those only the ones that have every accuracy that a summary needs.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,9 @@ def backward_transfer(accuracy: Matrix) -> float | None:
 def stability(accuracy: Matrix) -> float | None:
     """S = mean_i (max_t a[t][i] - a[last][i]) over all tasks but the last (AugNeg's B.2)."""
     a = _square(accuracy)
-    return mean((a.max(axis=0) - a[-1])[:-1])
+    # A task's own head has no scores from before that task, and needs none.
+    best = np.where(np.isnan(a) & ~np.tri(len(a), dtype=bool), -np.inf, a).max(axis=0)
+    return mean((best - a[-1])[:-1])
 
 
 def plasticity(accuracy: Matrix, finetuning: Matrix) -> float | None:

@@ -64,12 +64,12 @@ class EvaluationSettings:
 
     def bearing_on(self, method: str) -> tuple[str, ...]:
         """The keys, or starts of keys, that can change a method's scores, apart from transfer."""
-        probe = ("scope", "label_fraction", "adapters_from")
+        probe = ("tasks", "scope", "label_fraction", "adapters_from")
         own = {
             "linear": (*probe, "protocol", *["paper."] * (self.protocol == "paper")),
             "knn": (*probe, "knn_"),
-            "finetune": ("label_fraction", "finetune."),
-            "attention": ("adapters_from",),
+            "finetune": ("tasks", "label_fraction", "finetune."),
+            "attention": ("tasks", "adapters_from"),
             "head": (),
         }
         held = ["validation_fraction"] * (self.split == "validation")

@@ -38,15 +38,15 @@ class Attention(nn.Module):
         products = products.astype(jnp.promote_types(products.dtype, jnp.float32))
         bias = self._bias(products.dtype)
 
-        if self.is_mutable_collection("attention") and not self.is_initializing():
-            # The figure's dashed path: the same Q and K, without the adapter.
-            log_weights = jax.nn.log_softmax(products + bias)
-            self.put_variable("attention", "entropy", entropy(log_weights))
-            self.put_variable("attention", "distance", distance(log_weights, layout.distances()))
         adapters = self.variables.get("adapters")
-        if adapters:
-            products *= adapters["keys"][:, None, :]
-        weights = jax.nn.softmax(products + bias).astype(v.dtype)
+        logits = (products * adapters["keys"][:, None, :] if adapters else products) + bias
+        if self.is_mutable_collection("attention") and not self.is_initializing():
+            # The compiler drops those that are not used.
+            self.put_variable("attention", "entropy", entropy(logits))
+            self.put_variable("attention", "distance", distance(logits, layout.distances()))
+            # The figure's dashed path: the same Q and K, without the adapter.
+            self.put_variable("attention", "unadapted_entropy", entropy(products + bias))
+        weights = jax.nn.softmax(logits).astype(v.dtype)
         y = jnp.einsum("...hqk,...khd->...qhd", weights, v).reshape(x.shape)
         if adapters:
             y *= adapters["values"]
@@ -64,18 +64,19 @@ class Attention(nn.Module):
         return (bias - 100 * self.layout.forbidden()[:, None]).astype(dtype)
 
 
-def entropy(log_weights: Array) -> Array:
+def entropy(logits: Array) -> Array:
     """-Σ a log a, as a mean over the queries: [..., window, head, query, key] to [..., head]."""
+    log_weights = jax.nn.log_softmax(logits)
     return -jnp.sum(jnp.exp(log_weights) * log_weights, axis=-1).mean(axis=(-3, -1))
 
 
-def distance(log_weights: Array, distances: np.ndarray) -> Array:
+def distance(logits: Array, distances: np.ndarray) -> Array:
     """The attention-weighted mean distance between patches (GLAD's Eq. 8), per head.
 
     A class token comes first. It is left out, and the weights on the patches are renormalised.
     """
     patches = len(distances)
-    weights = jax.nn.softmax(log_weights[..., -patches:, -patches:])
+    weights = jax.nn.softmax(logits[..., -patches:, -patches:])
     return jnp.sum(weights * distances, axis=-1).mean(axis=(-3, -1))
 
 

@@ -1,7 +1,7 @@
 """The encoders that a config can name."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal, Self
 
 from cssl_jax.errors import UserError
 from cssl_jax.models.resnet import ResNet
@@ -9,8 +9,8 @@ from cssl_jax.models.swin import Swin
 from cssl_jax.models.vit import ViT
 from cssl_jax.settings import Count, Natural
 
-# Depths, width, heads and patch size.
-_SIZES = {
+SIZE_KEYS = ("depths", "width", "heads", "patch_size")
+SIZES = {
     "resnet18": ((2, 2, 2, 2), 64, 0, 0),
     "resnet34": ((3, 4, 6, 3), 64, 0, 0),
     "resnet50": ((3, 4, 6, 3), 64, 0, 0),
@@ -39,10 +39,13 @@ class EncoderSettings:
     positions: Literal["learned", "fixed"] = "learned"
     window: Natural = 0  # 0 for the last stage's whole grid: 7 at 224 px, and 6 at 192.
 
+    def with_sizes(self) -> Self:
+        named = zip(SIZE_KEYS, SIZES[self.name], strict=True)
+        sizes: dict[str, Any] = {key: getattr(self, key) or size for key, size in named}
+        return dataclasses.replace(self, **sizes)
+
     def build(self, image_size: int) -> ResNet | ViT | Swin:
-        named = _SIZES[self.name]
-        depths, width = self.depths or named[0], self.width or named[1]
-        heads, patch = self.heads or named[2], self.patch_size or named[3]
+        depths, width, heads, patch = (getattr(self.with_sizes(), key) for key in SIZE_KEYS)
         if self.name.startswith("resnet"):
             bottleneck, small_stem = self.name == "resnet50", self.stem == "small"
             return ResNet(depths, width, bottleneck, small_stem, self.small_stem_padding)

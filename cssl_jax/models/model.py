@@ -28,7 +28,7 @@ class Model(struct.PyTreeNode):
 
     @property
     def entropies(self) -> dict[str, Array]:
-        """With adapters: each block's attention entropy per head, in the last training pass."""
+        """With adapters: each block's entropy per head without them, in the last training pass."""
         return self.batch_stats["adapters"]
 
     def add(self, name: str, module: nn.Module, key: Array) -> Self:
@@ -63,7 +63,10 @@ class Model(struct.PyTreeNode):
         y, changed = self.modules[name].apply(variables, x, train, mutable=mutable, **options)
         statistics = {**self.batch_stats, name: changed["batch_stats"]}
         if measures:
-            means = {n: a["attn"]["entropy"].mean((0, 1)) for n, a in changed["attention"].items()}
+            means = {
+                block: records["attn"]["unadapted_entropy"].mean((0, 1))
+                for block, records in changed["attention"].items()
+            }
             statistics["adapters"] = parallel.mean(means)
         return y, self.replace(batch_stats=statistics)
 

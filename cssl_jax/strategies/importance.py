@@ -69,6 +69,7 @@ class SI(Anchored):
     that of LUMP's code: it adds lr·g², with the whole gradient clipped to ±1.
     """
 
+    weight: NonNegative = 1.0
     damping: Positive = 1.0  # ξ
     rule: Literal["path", "clipped"] = "path"
 

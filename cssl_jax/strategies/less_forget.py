@@ -13,7 +13,7 @@ from cssl_jax.strategies.teacher import WithTeacher
 class LessForget(WithTeacher):
     """Adds weight · (1 - cos) between the encoder's features and the teacher's."""
 
-    weight: NonNegative = 1.0
+    weight: NonNegative = 10.0
 
     def loss(self, step: StepLoss) -> Forward:
         if step.state is None:

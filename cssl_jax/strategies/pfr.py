@@ -16,7 +16,7 @@ from cssl_jax.strategies.teacher import WithTeacher
 class PFR(WithTeacher):
     """Adds weight · -cos(h(features), the teacher's features), with an MLP h new in each task."""
 
-    weight: NonNegative = 1.0
+    weight: NonNegative = 10.0
     predictor_hidden_dim: Count = 256
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
