@@ -1,5 +1,6 @@
 """One task's loop: batches, steps, logs and checkpoints."""
 
+import collections
 import dataclasses
 import math
 
@@ -12,6 +13,8 @@ from cssl_jax.errors import UserError
 from cssl_jax.learner import Learner, TrainState
 from cssl_jax.monitor import Monitor
 from cssl_jax.settings import Count, Natural, Plural
+
+_STEPS_AHEAD = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +46,15 @@ class Trainer:
         task, first, last = int(state.task), int(state.step), int(state.steps)
         size, seeds = self.settings.batch_size, (int(state.seed), task)
         batches = self.loader.shuffled(images, size, seeds, range(first, last))
+        underway: collections.deque = collections.deque()
         for step, batch in enumerate(batches, start=first + 1):
             state, numbers = self.learner.step(state, batch)
+            # The device always has steps waiting, but so few that the progress bar is true.
+            underway.append(numbers["loss"])
+            if len(underway) > _STEPS_AHEAD:
+                underway.popleft().block_until_ready()
             self.monitor.advance()
-            # Only these steps wait for the device.
+            # Only these steps wait for the device to catch up.
             logs = step % self.settings.log_every_steps == 0 or step in (1, last)
             saves = self.checkpoints and step % self.checkpoints.every_steps == 0 and step < last
             if logs or saves:

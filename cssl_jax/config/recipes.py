@@ -73,7 +73,7 @@ def glad_paper(methods: str) -> ConfigDict:
     config = defaults(methods)
     objective, strategy = config.objective.name, config.strategy.name
     rate, epochs, finetuning_rate = _GLAD_RATES.get(objective, _GLAD_TWO_VIEW_RATES)
-    use_adamw(config, rate, base_batch_size=512, warmup_epochs=epochs / 10)
+    _adamw(config, rate, base_batch_size=512, warmup_epochs=epochs / 10)
     config.train.update(epochs=epochs, batch_size=128 if objective in _ONE_VIEW_CROPS else 64)
     config.scenario.update(num_tasks=10, held_out=1)
     config.evaluation.update(methods=("linear", "finetune", "attention"), scope="per_task")
@@ -110,7 +110,7 @@ def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) ->
     if objective in _ONE_VIEW_CROPS or strategy == "glad":
         config.encoder.update(name="vit_tiny", depths=(3,), width=64, heads=4, patch_size=4)
         config.encoder.update(positions="fixed", pooling="mean")
-        use_adamw(config, 1e-3, base_batch_size=64, warmup_epochs=2.0)
+        _adamw(config, 1e-3, base_batch_size=64, warmup_epochs=2.0)
     else:
         config.encoder.update(depths=(1, 1, 1, 1), width=16, stem="small")
     _set_where_known(
@@ -137,7 +137,7 @@ def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) ->
     return config
 
 
-def use_adamw(config: ConfigDict, rate: float, base_batch_size: int, warmup_epochs: float) -> None:
+def _adamw(config: ConfigDict, rate: float, base_batch_size: int, warmup_epochs: float) -> None:
     config.optimizer.update(name="adamw", weight_decay=0.05, clip_norm=5.0, warmup_from=0.0)
     config.optimizer.update(learning_rate=rate, base_batch_size=base_batch_size)
     config.optimizer.warmup_epochs = warmup_epochs
