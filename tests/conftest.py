@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import shutil
@@ -37,6 +38,15 @@ def _own_directories_and_one_device(tmp_path_factory):
         patch.setenv("TFDS_DATA_DIR", str(base / "tfds"))
         patch.setattr(parallel, "devices", lambda: jax.local_devices()[:1])
         yield
+
+
+@pytest.fixture(autouse=True)
+def _release_compiled_code():
+    """Each compiled kernel takes memory maps, and Linux aborts a process at 65,530 of them."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
