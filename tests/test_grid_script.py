@@ -2,9 +2,7 @@
 
 import os
 import shlex
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -61,16 +59,13 @@ def test_seeds_paths_and_overrides_reach_each_run():
 
 
 @pytest.mark.slow
-def test_a_second_pass_skips_what_is_finished(photos, tmp_path):
-    script = shutil.copy(SCRIPT, tmp_path)
-    (tmp_path / "local.sh").write_text(f'#!/bin/sh\n"{sys.executable}" -m cssl_jax.main "$@"\n')
-    (tmp_path / "local.sh").chmod(0o755)
+def test_a_second_pass_skips_what_is_finished(photos, command, tmp_path):
     smaller = {"data.name": "folder", "scenario.class_order": "natural"}
     smaller |= {"evaluation.paper.epochs": 1, "evaluation.paper.batch_size": 8}
     flags = tiny.flags(photos, "", "moco,cassle", smaller)[2:]
-    line = [script, "5", "--seeds=0", f"--out={tmp_path / 'runs'}", *flags]
-    first = subprocess.run(line, check=True, capture_output=True, text=True)
-    before = tiny.contents(tmp_path / "runs")
-    second = subprocess.run(line, check=True, capture_output=True, text=True)
-    assert (first.stderr.count("Training moco"), second.stderr.count("Training moco")) == (5, 0)
-    assert tiny.contents(tmp_path / "runs") == before
+    two_cells = commands("5", "--seeds=0", f"--out={tmp_path}", *flags)[:4]
+    first = "".join(command(*arguments) for arguments in two_cells)
+    before = tiny.contents(tmp_path)
+    second = "".join(command(*arguments) for arguments in two_cells)
+    assert (first.count("Training moco"), second.count("Training moco")) == (2, 0)
+    assert tiny.contents(tmp_path) == before

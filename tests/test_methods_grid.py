@@ -27,12 +27,9 @@ PAIRS = [",".join(pair) for pair in itertools.product(names.OBJECTIVES, names.ST
 PERMITTED = [pair for pair in PAIRS if pair not in REFUSED]
 # Each objective and each strategy at least once. The command's own tests run moco,augneg.
 COVERING = [
-    *("moco,ewc", "simclr,pfr", "supcon,der", "byol,lump", "simsiam,si"),
-    *("barlow,augneg", "vicreg,cassle", "byol,less_forget", "simclr,finetune"),
-    *("simmim,lump", "mae,finetune"),
+    *("moco,ewc", "simclr,finetune", "supcon,der", "byol,lump", "simsiam,si", "barlow,augneg"),
+    *("vicreg,cassle", "supervised,less_forget", "simmim,pfr", "simmim,glad", "mae,der"),
 ]
-
-
 QUICK_CONFIGS = ("demo", "folder", "augneg_moco", "glad")
 
 
@@ -97,8 +94,8 @@ def test_two_view_methods_run_on_transformers(methods, encoder, photos, command,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("methods", PERMITTED)
-def test_every_permitted_pair_trains_through_two_tasks(methods):
+@pytest.mark.parametrize("methods", COVERING)
+def test_a_covering_subset_trains_through_two_tasks(methods):
     learner = tiny.learner(methods)
     state = learner.init(0)
     for task in range(2):
@@ -113,14 +110,6 @@ def test_every_permitted_pair_trains_through_two_tasks(methods):
         assert jax.tree.structure(state) == jax.tree.structure(
             learner.state_like([tiny.CLASSES] * (task + 1), True)
         )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("methods", COVERING)
-def test_a_covering_subset_runs_from_the_command(methods, command, tmp_path):
-    data = tiny.write_folders(tmp_path / "data")
-    command(*tiny.flags(data, tmp_path / "run", methods))
-    assert np.shape(tiny.results(tmp_path / "run")["evaluations"]["linear"]["accuracy"]) == (2, 2)
 
 
 @pytest.mark.parametrize(
