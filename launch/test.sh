@@ -9,4 +9,4 @@ source "$(dirname "$0")/environment.sh"
 
 prepare_environment download,dev
 cd "$ROOT"
-exec "$VENV/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "$@"
+exec "$VENV/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal "$@"

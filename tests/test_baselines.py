@@ -45,6 +45,7 @@ def in_second_task(learner):
     return state, learn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ewc", "si", "der", "lump", "less_forget", "pfr"])
 def test_the_strategy_changes_a_later_tasks_update(strategy):
     # The defaults suit thousands of steps: one step's path is short, and most mixtures are slight.

@@ -8,10 +8,11 @@ import tiny
 from cssl_jax import parallel
 
 # Every objective, and every strategy that couples images or keeps something of them.
-QUICK = ["moco,augneg", "supcon,augneg", "supervised,glad"]
+QUICK = ["moco,augneg"]
 MIXING = {"objective.mixup": 1, "objective.cutmix": 1, "objective.drop_path": 0.5}
 CHANGES = {"supervised,glad": MIXING, "simmim,glad": tiny.SWIN}
 SLOW = ["barlow,der", "vicreg,lump", "supervised,der", "simmim,glad", "mae,lump"]
+SLOW += ["supcon,augneg", "supervised,glad"]
 SLOW += ["simclr,augneg", "simclr,cassle", "byol,augneg", "simsiam,si", "moco,ewc", "byol,pfr"]
 CASES = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
 

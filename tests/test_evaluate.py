@@ -68,6 +68,7 @@ def test_the_papers_protocol(finished, command):
     assert entry["final"] > 50
 
 
+@pytest.mark.slow
 def test_plasticity_against_a_fine_tuning_run(finished, photos, command, refused, tmp_path):
     baseline = tmp_path / "finetune"
     command(*tiny.flags(photos, baseline, "moco,finetune"))

@@ -32,7 +32,9 @@ def started(changes=None):
     return learner, learner.begin_task(state, 0, 4, 0, tiny.CLASSES)
 
 
-@pytest.mark.parametrize("encoder", [tiny.VIT, tiny.SWIN], ids=["vit", "swin"])
+@pytest.mark.parametrize(
+    "encoder", [tiny.VIT, pytest.param(tiny.SWIN, marks=pytest.mark.slow)], ids=["vit", "swin"]
+)
 def test_fresh_adapters_change_no_output_and_each_task_gets_fresh_ones(encoder):
     learner, state = started(encoder)
     encode = functools.partial(tiny.encode, views=BATCH.views)

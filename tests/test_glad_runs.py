@@ -18,6 +18,7 @@ from cssl_jax.data.loader import Loader
 from cssl_jax.models.torch_names import to_torch
 from cssl_jax.run_directory import RunDirectory
 
+pytestmark = pytest.mark.slow
 SETTINGS = {
     "optimizer.learning_rate": 0.05,
     "train.epochs": 4,
@@ -104,7 +105,6 @@ def test_attention_is_recorded_for_each_block_and_head_with_or_without_adapters(
     assert found[1][0] != found[3][0]  # The first block's own adapter counts too.
 
 
-@pytest.mark.slow
 def test_fine_tuning_chosen_tasks_at_another_size(glad, command, refused):
     flags = [
         "methods=finetune",
@@ -136,7 +136,6 @@ def test_fine_tuning_between_tasks_leaves_the_training_as_it_was(glad, photos, c
         assert (tmp_path / "run" / name).read_bytes() == (glad / name).read_bytes()
 
 
-@pytest.mark.slow
 def test_glad_widens_the_spread_of_the_heads_entropies_on_real_digits(command, tmp_path):
     spreads = {}
     for strategy in "finetune", "glad":
@@ -149,7 +148,6 @@ def test_glad_widens_the_spread_of_the_heads_entropies_on_real_digits(command, t
     assert spreads["glad"] > 1.5 * spreads["finetune"]
 
 
-@pytest.mark.slow
 def test_the_script_chains_the_runs_of_table_2(tmp_path):
     objective = "mae"  # It needs the most flags from the script.
     script = shutil.copy(Path(__file__).parents[1] / "launch/glad.sh", tmp_path)
@@ -180,7 +178,6 @@ def test_the_script_chains_the_runs_of_table_2(tmp_path):
         assert scored == [[False] * 4 + [True]] * 4
 
 
-@pytest.mark.slow
 def test_transfer_and_plasticity_pass_over_what_does_not_apply(glad, photos, command, tmp_path):
     assert "block 1" in command("evaluate", glad, f"--config.evaluation.transfer.path={photos}")
     command(*tiny.flags(photos, tmp_path / "plain", "supervised,finetune"))
@@ -188,7 +185,6 @@ def test_transfer_and_plasticity_pass_over_what_does_not_apply(glad, photos, com
     assert command("evaluate", glad, *flags).count("Plasticity") == 1
 
 
-@pytest.mark.slow
 def test_a_joint_head_chooses_among_each_tasks_own_classes(photos, command, tmp_path):
     changes = {"scenario.num_tasks": 4, "evaluation.methods": "head", "train.epochs": 1}
     command(*tiny.flags(photos, tmp_path, "supervised,joint", changes))

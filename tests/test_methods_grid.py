@@ -30,7 +30,7 @@ COVERING = [
     *("moco,ewc", "simclr,finetune", "supcon,der", "byol,lump", "simsiam,si", "barlow,augneg"),
     *("vicreg,cassle", "supervised,less_forget", "simmim,pfr", "simmim,glad", "mae,der"),
 ]
-QUICK_CONFIGS = ("demo", "folder", "augneg_moco", "glad")
+QUICK_CONFIGS = ("demo", "folder")
 
 
 def trace_second_task(learner, batch_size):

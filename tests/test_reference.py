@@ -16,7 +16,13 @@ from cssl_jax.models.torch_names import from_torch, to_torch
 
 FOLDER = Path(os.environ.get("CSSL_REFERENCE_DIR") or Path(__file__).parent / "data" / "reference")
 SETTINGS = json.loads((FOLDER / "settings.json").read_text())
-CASES = [(name, strategy) for name, each in SETTINGS.items() for strategy in each["strategies"]]
+CASES = [
+    pytest.param(
+        name, strategy, marks=[] if name == "moco" or strategy == "augneg" else pytest.mark.slow
+    )
+    for name, each in SETTINGS.items()
+    for strategy in each["strategies"]
+]
 
 
 def build(objective, strategy):

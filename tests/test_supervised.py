@@ -62,6 +62,7 @@ def test_stochastic_depth_rises_with_the_depth_and_keeps_the_mean():
     np.testing.assert_allclose(found, expected)
 
 
+@pytest.mark.slow
 def test_adamw_with_clipping_and_layer_decay_is_optaxs():
     changes = {"layer_decay": 0.5, "clip_norm": 0.01, "weight_decay": 0.7, "adam_betas": "0.8,0.9"}
     changes = {f"optimizer.{key}": value for key, value in changes.items()}
@@ -92,6 +93,7 @@ def test_adamw_with_clipping_and_layer_decay_is_optaxs():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("methods", "changes", "frozen"),
     [
@@ -121,6 +123,7 @@ def test_frozen_blocks_stay_bit_for_bit_from_the_second_task_on(methods, changes
         assert {n for n in names if layer(state.model, n) == layer(start.model, n)} == expected
 
 
+@pytest.mark.slow
 def test_fixed_positions_are_never_trained():
     learner = tiny.learner("mae,finetune")
     start = learner.begin_task(learner.init(0), 0, 4, 0)
@@ -138,6 +141,7 @@ def stored_image(state):
     return index, canvas[None, None] / 255
 
 
+@pytest.mark.slow
 def test_der_replays_the_logits_of_an_images_own_task():
     learner = tiny.learner("supervised,der", PLAIN_VIEWS)
     learn, start = (
@@ -151,6 +155,7 @@ def test_der_replays_the_logits_of_an_images_own_task():
     np.testing.assert_allclose(learn(later, BATCH)[1]["loss/replay"], 0.1 * np.mean(error**2))
 
 
+@pytest.mark.slow
 def test_der_keeps_the_features_of_the_unmasked_image():
     learner = tiny.learner("mae,der", PLAIN_VIEWS)
     start = learner.begin_task(learner.init(0), 0, 4, 0)
