@@ -102,7 +102,8 @@ def test_the_demo_gains_five_points_without_loading_tensorflow(tmp_path, monkeyp
         "import sys; from cssl_jax.main import main; "
         "sys.exit(main(sys.argv[1:]) or 'tensorflow' in sys.modules)"
     )
-    flags = ["--config=configs/demo.py", f"--workdir={tmp_path}"]
+    # The recipe was not tuned on this seed.
+    flags = ["--config=configs/demo.py", "--config.seed=10", f"--workdir={tmp_path}"]
     subprocess.run([sys.executable, "-c", program, *flags], check=True)
     linear = tiny.results(tmp_path)["evaluations"]["linear"]
     assert linear["final"] >= np.mean(linear["untrained"]) + 5
