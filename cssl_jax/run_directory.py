@@ -32,10 +32,8 @@ _CONTENTS = (
     "checkpoints",
     "tensorboard",
 )
-_TASK_PARTS = (
-    "head",
-    "adapters",
-)  # They belong to one task, and are stored apart from the encoder.
+# They belong to one task, and are stored apart from the encoder.
+_TASK_PARTS = ("head", "adapters")
 
 
 class RunDirectory:
@@ -111,7 +109,10 @@ class RunDirectory:
             )
 
     def check_data(self, dataset: Dataset, tasks: Sequence[Task]) -> None:
-        stored, found = self.tasks(), _describe(dataset, tasks)
+        self._check_tasks(_describe(dataset, tasks), dataset.origin)
+
+    def _check_tasks(self, found: list[dict[str, Any]], origin: str) -> None:
+        stored = self.tasks()
         if stored != found:
             pairs = zip(stored, found, strict=False)
             index, (old, new) = next(
@@ -127,7 +128,7 @@ class RunDirectory:
             else:
                 change = f"task {index} has other images or classes now"
             raise UserError(
-                f"The data in {dataset.origin} are not those of {self.path}: {change}.\n"
+                f"The data in {origin} are not those of {self.path}: {change}.\n"
                 "Restore the data, or use another --workdir for a new run. To score this run on "
                 "other data, use `evaluate` with --config.evaluation.transfer.path."
             )
@@ -138,7 +139,7 @@ class RunDirectory:
         described = _describe(dataset, tasks)
         started = self.encoder_file(None).exists() and not keys.differences(self.plan(), plan)
         if self.has_training or (started and self.tasks() == described):
-            self.check_data(dataset, tasks)
+            self._check_tasks(described, dataset.origin)
             # The run's first evaluations keep their claim to the names `linear` and `knn`.
             self._write_plan(dataclasses.replace(plan, evaluation=self.plan().evaluation))
             return
