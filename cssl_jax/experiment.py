@@ -104,9 +104,6 @@ def _train_stages(
                 "Restore it, or choose another --workdir."
             )
         else:
-            scores_all = plan.evaluation.starts_with_all_images and any(len(t.test) for t in tasks)
-            if stages and not scores_all:
-                loader.check(np.unique(np.concatenate([np.r_[t.labelled, t.test] for t in tasks])))
             if start and run.encoder_file(None).exists():  # The scores so far belong to this one.
                 start = run.encoder(None, plan.data.image_size)
             at = Position(task=-1, run_step=0, ended=True)

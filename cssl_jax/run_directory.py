@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from cssl_jax import storage
+from cssl_jax import events, storage
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan, resolve
+from cssl_jax.data import sources
 from cssl_jax.data.dataset import Dataset
 from cssl_jax.data.scenarios import Task
 from cssl_jax.errors import UserError, some
@@ -150,6 +151,22 @@ class RunDirectory:
         storage.write_json(self.path / "tasks.json", record)
         self.write_results(self._no_results())
 
+    def data(self, plan: Plan) -> tuple[Dataset, list[Task]]:
+        """The run's own data, at `plan.data.path`. A stream's tasks that are gone are empty."""
+        dataset = sources.load(plan.data, plan.scenario.domains)
+        tasks = plan.scenario.tasks(dataset, plan.seed, self.plan().evaluation.validation)
+        self.check_data(dataset, tasks)
+        return dataset, tasks
+
+    def curves(self) -> dict[str, dict[int, float]]:
+        """Each logged number, by the run's step."""
+        curves: dict[str, dict[int, float]] = {}
+        for file in sorted(self.tensorboard.glob("events.*")):
+            for step, numbers, _ in events.read(file.read_bytes()):
+                for name, value in numbers.items():
+                    curves.setdefault(name, {})[step] = value
+        return curves
+
     def tasks(self) -> list[dict[str, Any]]:
         return storage.read_json(self.path / "tasks.json")["tasks"]
 
@@ -217,11 +234,11 @@ def _describe(dataset: Dataset, tasks: Sequence[Task]) -> list[dict[str, Any]]:
     return [
         {
             "name": task.name,
-            "classes": np.unique(dataset.labels[task.labelled]).tolist(),
+            "classes": dataset.classes_of(task.labelled),
             "train_images": len(task.train),
             "test_images": len(task.test),
             "held_out": task.held_out,
-            "fingerprint": dataset.fingerprint(np.concatenate([task.labelled, task.test])),
+            "fingerprint": dataset.fingerprint(task.images),
         }
         for task in tasks
     ]

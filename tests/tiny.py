@@ -34,6 +34,7 @@ SETTINGS = {
     "optimizer.warmup_epochs": 1,
     "optimizer.base_batch_size": 16,
     "evaluation.batch_size": 16,
+    "evaluation.report": False,
     "scenario.num_tasks": 2,
 }
 # With these, any methods get a transformer. Those of the GLAD paper get a ViT anyway.

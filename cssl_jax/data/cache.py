@@ -22,7 +22,7 @@ from cssl_jax.data.decode import Canvas
 
 log = logging.getLogger(__name__)
 
-_DECODER_VERSION = 1  # To be raised when `decode` gives other pixels.
+_DECODER_VERSION = 2  # To be raised when `decode` gives other pixels.
 _HEADER = struct.Struct("<fI")  # The aspect ratio, and a checksum that exposes a torn record.
 
 
@@ -33,7 +33,7 @@ def directory(settings: DataSettings) -> Path:
 
 def remember(key: str, compute: Callable[[], np.ndarray], settings: DataSettings) -> np.ndarray:
     """A small array that is slow to compute, such as all the labels of a TFDS split."""
-    file = directory(settings) / f"{key}.npy"
+    file = directory(settings) / f"{key}-v{_DECODER_VERSION}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(file)
     array, content = compute(), io.BytesIO()

@@ -3,13 +3,15 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from PIL import Image
 
 from cssl_jax.data.decode import Canvas, to_canvas
-from cssl_jax.settings import Count, Fraction, NonNegative, Positive, Range
+from cssl_jax.settings import BelowOne, Count, Fraction, NonNegative, Positive, Range
+
+UNLABELLED = -1
 
 ImageSize = Annotated[int, Range(lambda v: 4 <= v <= 1024, "between 4 and 1024")]
 CanvasScale = Annotated[float, Range(lambda v: 1 <= v <= 4, "between 1 and 4")]
@@ -20,6 +22,10 @@ class DataSettings:
     name: str = "folder"
     path: str = ""
     download: bool = True
+    labels: Literal["auto", "folders", "none"] = "auto"
+    test_split: str = ""
+    test_fraction: BelowOne = 0.2  # Held out where the data have no split.
+    unreadable: Literal["refuse", "skip"] = "refuse"
     image_size: ImageSize = 224
     canvas_scale: CanvasScale = 1.5
     test_crop: Fraction = 0.875
@@ -39,7 +45,7 @@ class Dataset:
     """Training and test images under one index."""
 
     classes: tuple[str, ...]  # By label. A label that the data skip has the name "".
-    labels: np.ndarray
+    labels: np.ndarray  # Or UNLABELLED.
     is_test: np.ndarray
     read: Callable[[int, int], Canvas]  # From an image's index and the canvas size.
     identify: Callable[[int], str]  # Tells an image from others, wherever the data are moved to.
@@ -47,25 +53,34 @@ class Dataset:
     cache_key: str = ""  # Changes when any image does. Empty for data held in memory.
     domain_names: tuple[str, ...] = ()
     domains: np.ndarray | None = None  # For each image, an index into `domain_names`.
+    name: Callable[[int], str] = "image {}".format  # For messages.
+    notes: tuple[str, ...] = ()  # How the data were read, where there was a choice.
+    faults: tuple[str, ...] = ()  # For each file that is left out, the reason.
 
     def fingerprint(self, indices: np.ndarray) -> str:
         return digest(f"{self.identify(i)} {self.labels[i]}" for i in indices.tolist())
 
     def select(self, classes: Sequence[str]) -> Self:
         """Only the named classes, labelled in that order."""
-        relabel = np.full(len(self.classes), -1, np.int32)
+        relabel = np.full(len(self.classes) + 1, UNLABELLED, np.int32)
         relabel[[self.classes.index(name) for name in classes]] = np.arange(len(classes))
-        kept = np.flatnonzero(relabel[self.labels] >= 0)
+        relabelled = dataclasses.replace(self, classes=tuple(classes), labels=relabel[self.labels])
+        return relabelled.subset(np.flatnonzero(relabelled.labels != UNLABELLED))
+
+    def subset(self, kept: np.ndarray) -> Self:
         return dataclasses.replace(
             self,
-            classes=tuple(classes),
-            labels=relabel[self.labels[kept]],
+            labels=self.labels[kept],
             is_test=self.is_test[kept],
             read=lambda i, size: self.read(int(kept[i]), size),
             identify=lambda i: self.identify(int(kept[i])),
-            cache_key=self.cache_key and digest([self.cache_key, *classes]),
+            name=lambda i: self.name(int(kept[i])),
+            cache_key=self.cache_key and digest([self.cache_key, kept.tobytes().hex()]),
             domains=None if self.domains is None else self.domains[kept],
         )
+
+    def classes_of(self, images: np.ndarray) -> list[int]:
+        return np.setdiff1d(self.labels[images], [UNLABELLED]).tolist()
 
 
 def from_arrays(

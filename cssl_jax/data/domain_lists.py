@@ -3,16 +3,13 @@
 The labels come from the lists. Sorting DomainNet's folder names would mislabel most classes.
 """
 
-import codecs
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from cssl_jax.data.dataset import Dataset
+from cssl_jax.data import text_files
+from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.files import Listing, natural
 from cssl_jax.errors import UserError, some
 
@@ -31,7 +28,7 @@ def domains_in(root: Path) -> list[str]:
     return sorted((name.removesuffix("_train.txt") for name in lists), key=natural)
 
 
-def read(root: Path, domains: Sequence[str] = ()) -> Dataset:
+def read(root: Path, settings: DataSettings, domains: Sequence[str] = ()) -> Dataset:
     """The named domains in that order, or all in natural order."""
     present = domains_in(root)
     if missing := [name for name in domains if name not in present]:
@@ -40,27 +37,24 @@ def read(root: Path, domains: Sequence[str] = ()) -> Dataset:
             "Choose among them with --config.scenario.domains."
         )
     domains = tuple(domains or present)
-    listing, first_of_class, domain_of_image = Listing(root), dict[int, Entry](), []
+    listing, first_of_class = Listing(root), dict[int, Entry]()
     for index, domain in enumerate(domains):
         for split in "train", "test":
-            entries = list(parse(root / f"{domain}_{split}.txt"))
-            for entry in entries:
+            for entry in parse(root / f"{domain}_{split}.txt"):
                 _check_same_class(first_of_class.setdefault(entry.label, entry), entry)
-            listing.add([e.path for e in entries], [e.label for e in entries], split == "test")
-            domain_of_image += [index] * len(entries)
-    dataset = listing.dataset(_class_names(first_of_class), f"the list files of {root}")
-    return dataclasses.replace(dataset, domain_names=domains, domains=np.array(domain_of_image))
+                listing.add([entry.path], entry.label, split == "test", index)
+    origin = f"the list files of {root}"
+    return listing.dataset(_class_names(first_of_class), origin, settings, domains)
 
 
 def parse(file: Path) -> Iterator[Entry]:
     if not file.is_file():
         raise UserError(f"{file} is missing. Each domain needs a list for train and one for test.")
-    lines = re.split(r"\r\n|\r|\n", _text(file))
+    lines = re.split(r"\r\n|\r|\n", text_files.read(file))
     if not any(line.strip() for line in lines):
         raise UserError(f"{file} is empty. It needs a line `<path> <label>` for each image.")
     for number, line in enumerate(lines, start=1):
-        # Lists that were joined with `cat` can have a byte-order mark on any line.
-        if not (line := line.replace("\ufeff", "").strip()):
+        if not (line := line.strip()):
             continue
         match, place = _LINE.fullmatch(line), f"{file}, line {number}"
         if not match or int(match["label"]) > MAX_LABEL:
@@ -68,20 +62,7 @@ def parse(file: Path) -> Iterator[Entry]:
                 f"{place}: expected `<path> <label>` with a label from 0 to {MAX_LABEL}, "
                 f"but found {line[:120]!r}."
             )
-        path = match["path"].strip('"').replace("\\", "/").removeprefix("./")
-        yield Entry(path, int(match["label"]), place)
-
-
-def _text(file: Path) -> str:
-    content = file.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(f"The text encoding of {file} is unknown. Save it as UTF-8.")
-    return text
+        yield Entry(text_files.as_path(match["path"]), int(match["label"]), place)
 
 
 def _class_folder(entry: Entry) -> str:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from cssl_jax.data.dataset import Dataset, digest
+from cssl_jax import paths
+from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.decode import decode
+from cssl_jax.data.inspection import inspect
 from cssl_jax.errors import UserError, some
 
 
@@ -18,43 +21,62 @@ class Listing:
     paths: list[str] = dataclasses.field(default_factory=list)  # Below `root`, with slashes.
     labels: list[int] = dataclasses.field(default_factory=list)
     is_test: list[bool] = dataclasses.field(default_factory=list)
+    domains: list[int] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
 
-    def add(self, paths: Sequence[str], labels: Sequence[int], is_test: bool) -> None:
-        self.paths += paths
-        self.labels += labels
-        self.is_test += [is_test] * len(paths)
+    def add(self, names: Sequence[str], label: int, is_test: bool, domain: int = 0) -> None:
+        self.paths += names
+        self.labels += [label] * len(names)
+        self.is_test += [is_test] * len(names)
+        self.domains += [domain] * len(names)
 
-    def dataset(self, classes: Sequence[str], origin: str) -> Dataset:
-        root, paths = self.root, self.paths
-        sizes, times = self._sizes_and_times()
-        files = (f"{p} {s} {t}" for p, s, t in zip(paths, sizes, times, strict=True))
-        return Dataset(
+    def dataset(
+        self,
+        classes: Sequence[str],
+        origin: str,
+        settings: DataSettings,
+        domain_names: Sequence[str] = (),
+    ) -> Dataset:
+        """The images that decode. The others are its `faults`."""
+        root, names, key = self.root, self.paths, self._key()
+        digests, faults = inspect(root, names, key, settings)
+        listed = Dataset(
             classes=tuple(classes),
             labels=np.array(self.labels, np.int32),
             is_test=np.array(self.is_test, bool),
-            read=lambda i, size: decode(root / paths[i], size, str(root / paths[i])),
-            identify=lambda i: f"{paths[i]} {sizes[i]}",
+            read=lambda i, size: decode(root / names[i], size, str(root / names[i])),
+            identify=lambda i: str(digests[i]),
+            name=lambda i: str(root / names[i]),
             origin=origin,
-            cache_key=digest([str(root.resolve()), digest(files)]),
+            cache_key=key,
+            domain_names=tuple(domain_names),
+            domains=np.array(self.domains, np.int32) if domain_names else None,
+            notes=tuple(self.notes),
+            faults=tuple(faults.values()),
         )
+        return listed.subset(np.flatnonzero(digests)) if faults else listed
 
-    def _sizes_and_times(self) -> np.ndarray:
-        found, missing = np.zeros((2, len(self.paths)), np.int64), []
-        for i, path in enumerate(self.paths):
+    def _key(self) -> str:
+        lines, missing = [str(paths.absolute(self.root))], []
+        for name in self.paths:
             try:
-                status = (self.root / path).stat()
-                found[:, i] = status.st_size, status.st_mtime_ns
+                lines.append(f"{name} {paths.size_and_time(self.root / name)}")
             except (OSError, ValueError):
-                missing.append(path)
+                missing.append(name)
         if missing:
             raise UserError(
                 f"{len(missing):,} of {len(self.paths):,} images are missing from {self.root}: "
                 f"{some(missing, 3)}.\nUnpack or restore them there, or remove what names them."
             )
-        return found
+        return digest(lines)
+
+
+def composed(name: str) -> str:
+    """One spelling for accented letters, which macOS stores as two characters."""
+    return unicodedata.normalize("NFC", name)
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts `class2` before `class10`."""
-    parts = re.split(r"([0-9]+)", name)
+    """A sort key that puts `day2` before `Day10`."""
+    parts = re.split(r"([0-9]{1,99})", composed(name).casefold())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name

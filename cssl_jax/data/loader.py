@@ -56,13 +56,8 @@ class Loader:
         batches = self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
         return iter(tqdm(batches, "Reading", len(starts), leave=False, disable=None, delay=5))
 
-    def check(self, images: np.ndarray) -> None:
-        """Reads the images once, so that a damaged one stops a run before it has trained."""
-        for _ in self.in_order(images, 64):
-            pass
-
     def classes(self, images: np.ndarray) -> list[int]:
-        return np.unique(self.dataset.labels[images]).tolist()
+        return self.dataset.classes_of(images)
 
     def batch(self, indices: np.ndarray) -> Batch:
         canvases, aspects = zip(*map(self._cache.read, indices.tolist()), strict=True)

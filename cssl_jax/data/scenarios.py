@@ -8,12 +8,15 @@ from typing import Literal
 import numpy as np
 
 from cssl_jax.data.class_lists import PAPER_ORDER
-from cssl_jax.data.dataset import Dataset
+from cssl_jax.data.dataset import UNLABELLED, Dataset
 from cssl_jax.data.shuffling import Purpose, generator, share_of_each_class
 from cssl_jax.errors import UserError, nearest, some
-from cssl_jax.settings import Count, Fraction, Natural
+from cssl_jax.settings import Fraction, Natural
 
 log = logging.getLogger(__name__)
+
+_USUAL_TASKS = 5
+Part = tuple[str, np.ndarray, np.ndarray]  # A task's name, training images and test images.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,15 +25,19 @@ class Task:
 
     name: str
     train: np.ndarray  # What the encoder is trained on.
-    labelled: np.ndarray  # What probes learn from: `train` before any fraction is taken.
+    labelled: np.ndarray  # What probes learn from, also where `train` is only a fraction.
     test: np.ndarray
     held_out: bool = False
+
+    @property
+    def images(self) -> np.ndarray:
+        return np.concatenate([np.union1d(self.train, self.labelled), self.test])
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    kind: Literal["class", "data", "domain"] = "class"
-    num_tasks: Count = 5  # Held-out ones included. Domains set their own number.
+    kind: Literal["class", "data", "domain", "stream", "auto"] = "class"
+    num_tasks: Natural = _USUAL_TASKS  # Held-out ones included. 0 suits it to the data.
     class_order: Literal["natural", "paper", "seeded"] = "natural"
     classes: tuple[str, ...] = ()  # The user's own choice and order, in place of `class_order`.
     domains: tuple[str, ...] = ()
@@ -42,15 +49,39 @@ class Scenario:
         for key, names in ("classes", self.classes), ("domains", self.domains):
             if twice := [name for name, n in collections.Counter(names).items() if n > 1]:
                 raise UserError(f"scenario.{key} names {some(twice)} twice. Name each once.")
+        fixed = [k for k in ("classes", "domains", "skipped", "held_out") if getattr(self, k)]
+        if fixed and self.kind == "stream":
+            raise UserError(f"A stream trains on all its folders. Leave scenario.{fixed[0]} unset.")
+
+    def kind_for(self, dataset: Dataset) -> str:
+        """`auto` is the data's own tasks, or else classes, or else random shares."""
+        if self.kind != "auto":
+            return self.kind
+        if dataset.domain_names and self.num_tasks in (0, len(dataset.domain_names)):
+            return "domain"
+        return "class" if self.classes or UNLABELLED not in dataset.labels else "data"
+
+    def describe(self, dataset: Dataset) -> str:
+        """What a task is, and how to choose otherwise where that was left open."""
+        kind = self.kind_for(dataset)
+        words = {
+            "class": "some of the classes",
+            "data": "a random share of the images",
+            "domain": "one of the data's own tasks or domains",
+            "stream": "the next in the stream",
+        }
+        choice = " --config.scenario.kind and .num_tasks choose otherwise." * (self.kind == "auto")
+        return f"Each task is {words[kind]}.{choice}"
 
     def tasks(self, dataset: Dataset, seed: int, validation: float = 0) -> list[Task]:
         """With `validation`, that share of each class's training images replaces the test set."""
-        train, test = _split(dataset, validation)
-        classes = self._class_order(dataset, seed)
-        train, test = (each[np.isin(dataset.labels[each], classes)] for each in (train, test))
-        if self.kind == "class":
+        kind, classes = self.kind_for(dataset), self._class_order(dataset, seed)
+        train, test = _split(dataset, validation, by_domain=kind == "stream")
+        if self.classes:
+            train, test = (each[np.isin(dataset.labels[each], classes)] for each in (train, test))
+        if kind == "class":
             parts = self._by_class(dataset, classes, train, test)
-        elif self.kind == "data":
+        elif kind == "data":
             parts = self._at_random(seed, train, test)
         else:
             parts = _by_domain(dataset, train, test)
@@ -61,16 +92,18 @@ class Scenario:
             )
 
         tasks = []
-        for i, (name, labelled, scored) in enumerate(parts):
-            if not len(labelled):
+        for i, (name, images, scored) in enumerate(parts):
+            if not len(images) and (kind != "stream" or len(scored)):  # A stream's may be gone.
                 raise UserError(
                     f"Task {i} ({name}) has no training images in {dataset.origin}.\n"
                     "Add images, remove the empty folders, or lower scenario.num_tasks."
                 )
             rng = generator(Purpose.FRACTION, seed, i)
-            used = labelled[share_of_each_class(dataset.labels[labelled], self.fraction, rng)]
+            used = images[share_of_each_class(dataset.labels[images], self.fraction, rng)]
+            labelled = images[dataset.labels[images] != UNLABELLED]
             tasks.append(Task(name, used, labelled, scored, i >= len(parts) - self.held_out))
-        if empty := [dataset.classes[c] for c in np.setdiff1d(classes, dataset.labels[train])]:
+        expected = dataset.labels[test] if kind == "stream" else classes
+        if empty := [dataset.classes[c] for c in np.setdiff1d(expected, dataset.labels[train])]:
             log.warning("These classes have no training images: %s.", some(empty))
         return tasks[self.skipped :]
 
@@ -84,8 +117,8 @@ class Scenario:
                 )
         if self.classes:
             return np.array([labels[name] for name in self.classes])
-        natural = np.array([label for label, name in enumerate(dataset.classes) if name])
-        if self.kind != "class" or self.class_order == "natural":
+        natural = np.array([label for label, name in enumerate(dataset.classes) if name], int)
+        if self.kind_for(dataset) != "class" or self.class_order == "natural":
             return natural
         if self.class_order == "seeded":
             return generator(Purpose.CLASS_ORDER, seed).permutation(natural)
@@ -98,52 +131,59 @@ class Scenario:
 
     def _by_class(
         self, dataset: Dataset, classes: np.ndarray, train: np.ndarray, test: np.ndarray
-    ) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    ) -> list[Part]:
         """Where the classes do not divide evenly, the first tasks get one more."""
-        self._require_enough(len(classes), "classes")
+        if UNLABELLED in dataset.labels[train]:
+            raise UserError(
+                f"scenario.kind is class, but there are images without a label in {dataset.origin}."
+                "\nPass --config.scenario.kind=data, which cuts tasks at random."
+            )
         return [
             (
                 some([dataset.classes[label] for label in group], 4),
                 train[np.isin(dataset.labels[train], group)],
                 test[np.isin(dataset.labels[test], group)],
             )
-            for group in np.array_split(classes, self.num_tasks)
+            for group in np.array_split(classes, self._count(len(classes), "classes"))
         ]
 
     def _at_random(
         self, seed: int, train: np.ndarray, test: np.ndarray
-    ) -> list[tuple[str, np.ndarray, np.ndarray]]:
-        self._require_enough(len(train), "training images")
-        shares = np.array_split(
-            generator(Purpose.PARTITION, seed).permutation(train), self.num_tasks
-        )
+    ) -> list[Part]:
+        shuffled = generator(Purpose.PARTITION, seed).permutation(train)
+        shares = np.array_split(shuffled, self._count(len(train), "training images"))
         return [(f"part {i}", np.sort(share), test) for i, share in enumerate(shares)]
 
-    def _require_enough(self, count: int, what: str) -> None:
+    def _count(self, count: int, what: str) -> int:
         if self.num_tasks > count:
             raise UserError(
                 f"scenario.num_tasks is {self.num_tasks}, but the data have only {count} {what}. "
                 f"Set it to {count} or fewer."
             )
+        return self.num_tasks or max(1, min(_USUAL_TASKS, count))
 
 
-def _split(dataset: Dataset, validation: float) -> tuple[np.ndarray, np.ndarray]:
+def _split(dataset: Dataset, validation: float, by_domain: bool) -> tuple[np.ndarray, np.ndarray]:
     train = np.flatnonzero(~dataset.is_test)
     if not validation:
         return train, np.flatnonzero(dataset.is_test)
-    # No seed: runs that are compared hold the same images out.
-    rng = generator(Purpose.VALIDATION)
-    held = share_of_each_class(dataset.labels[train], validation, rng, spare_one=True)
+    held, labelled = np.zeros(len(train), bool), dataset.labels[train] != UNLABELLED
+    groups = dataset.domains[train] if by_domain and dataset.domains is not None else 0 * train
+    for group in np.unique(groups):
+        own = labelled & (groups == group)
+        rng = generator(Purpose.VALIDATION)  # No seed: runs that are compared hold the same out.
+        held[own] = share_of_each_class(dataset.labels[train[own]], validation, rng, spare_one=True)
     return train[~held], train[held]
 
 
 def _by_domain(
     dataset: Dataset, train: np.ndarray, test: np.ndarray
-) -> list[tuple[str, np.ndarray, np.ndarray]]:
+) -> list[Part]:
     if dataset.domains is None:
         raise UserError(
             f"scenario.kind is domain, but there are no domains in {dataset.origin}.\n"
-            "They need lists named <domain>_train.txt and <domain>_test.txt, as in DomainNet."
+            "They need a manifest's column task, or DomainNet's lists. For a folder per task, "
+            "use --config=configs/stream.py."
         )
     return [
         (name, train[dataset.domains[train] == i], test[dataset.domains[test] == i])

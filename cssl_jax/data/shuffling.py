@@ -15,6 +15,8 @@ class Purpose(enum.IntEnum):
     VALIDATION = 4
     LABELS = 5
     PROBE = 6
+    HOLD_OUT = 7
+    SAMPLE = 8
 
 
 def generator(purpose: Purpose, *seeds: int) -> np.random.RandomState:
@@ -35,3 +37,8 @@ def share_of_each_class(
         count = min(max(1, round(fraction * len(members))), len(members) - spare_one)
         chosen[members[:count]] = True
     return chosen
+
+
+def sample(images: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` of the images, in a random order that is the same in every run."""
+    return generator(Purpose.SAMPLE).permutation(images)[:count]

@@ -5,16 +5,20 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from cssl_jax import paths
 from cssl_jax.data import (
     digits,
     domain_lists,
     folders,
+    manifests,
+    streams,
     tfds_prepare,
     tfds_records,
     torchvision_files,
 )
 from cssl_jax.data.class_lists import CMC_CLASSES
 from cssl_jax.data.dataset import Dataset, DataSettings
+from cssl_jax.data.walking import Folder
 from cssl_jax.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -25,8 +29,36 @@ _TFDS_NAMES = {"imagenet": "imagenet2012", "imagenet100": "imagenet2012"}
 _CLASS_COUNTS = {"cifar10": 10, "cifar100": 100, "stl10": 10, "imagenet": 1000, "imagenet100": 100}
 
 
-def load(settings: DataSettings, domains: Sequence[str] = (), key: str = "data.path") -> Dataset:
-    """The data set, with all its domains or only `domains`. `key` names the path in messages."""
+def load(
+    settings: DataSettings,
+    domains: Sequence[str] = (),
+    past: streams.Past | None = None,
+    key: str = "data.path",
+) -> Dataset:
+    """As `read`, and tells the user how the data were read and what is left out."""
+    dataset = read(settings, domains, past, key)
+    for note in dataset.notes:
+        log.info("%s", note)
+    if faults := dataset.faults:
+        counted = f"{len(faults):,} of {len(faults) + len(dataset.labels):,} images cannot be read"
+        if settings.unreadable == "refuse":
+            remedy = "`cssl-jax check-data` names all. --config.data.unreadable=skip omits them."
+            raise UserError("\n  ".join([f"{counted}:", *faults[:3]]) + f"\n{remedy}")
+        more = ["`cssl-jax check-data` names the others."] * (len(faults) > 10)
+        log.warning("%s", "\n  ".join([f"{counted}, and are left out:", *faults[:10], *more]))
+    return dataset
+
+
+def read(
+    settings: DataSettings,
+    domains: Sequence[str] = (),
+    past: streams.Past | None = None,
+    key: str = "data.path",
+) -> Dataset:
+    """The data set, with all its domains or only `domains`. `key` names the path in messages.
+
+    With a `past` it is a stream, whose tasks are its domains.
+    """
     name = settings.name
     domains = domains or (DOMAINNET if name == "domainnet" else ())
     if name == "digits":
@@ -37,7 +69,7 @@ def load(settings: DataSettings, domains: Sequence[str] = (), key: str = "data.p
             )
         dataset = digits.read()
     elif settings.path:
-        dataset = _from_path(settings, domains, key)
+        dataset = _from_path(settings, domains, past is not None, key)
     elif name == "folder":
         raise UserError(f"This config needs your images.\n{_remedy(name, key)}")
     else:
@@ -45,6 +77,18 @@ def load(settings: DataSettings, domains: Sequence[str] = (), key: str = "data.p
 
     if domains and not dataset.domain_names:
         raise UserError(f"Domains are named ({some(domains)}), but {dataset.origin} has none.")
+    if domains and tuple(domains) != dataset.domain_names:
+        raise UserError(
+            f"Domains are named ({some(domains)}), but the tasks of {dataset.origin} cannot be "
+            "chosen by name. Remove the other tasks' rows from it."
+        )
+    if past is not None:
+        if dataset.domains is None:
+            raise UserError(
+                f"scenario.kind is stream, but {dataset.origin} has no tasks.\n"
+                "A stream is a folder for each task, or a manifest with the column task."
+            )
+        return streams.continued(dataset, past)
     if name == "imagenet100":
         dataset = _as_imagenet100(dataset)
     if len(dataset.classes) != _CLASS_COUNTS.get(name, len(dataset.classes)):
@@ -56,23 +100,36 @@ def load(settings: DataSettings, domains: Sequence[str] = (), key: str = "data.p
     return dataset
 
 
-def _from_path(settings: DataSettings, domains: Sequence[str], key: str) -> Dataset:
-    name, root = settings.name, Path(settings.path).expanduser()
+def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key: str) -> Dataset:
+    name, root = settings.name, paths.locate(settings.path)
+    if manifests.is_manifest(root.name) and root.is_file():
+        return manifests.read(root, settings)
     if not root.is_dir():
         fault = "is a file; if it is an archive, unpack it" if root.exists() else "does not exist"
+        if root.suffix.lower() in (".xlsx", ".xls", ".ods"):
+            fault = "is a spreadsheet; save it as CSV"
         raise UserError(f"{key} is {root}, which {fault}.\n{_remedy(name, key)}")
     if folder := torchvision_files.find(name, root):
         return torchvision_files.read(name, folder)
-    if folders.found(root):
-        cut = name == "imagenet100" and set(CMC_CLASSES) <= set(folders.class_names(root))
-        return folders.read(root, CMC_CLASSES if cut else ())
-    if domain_lists.domains_in(root):
-        return domain_lists.read(root, domains)
+    if domain_lists.domains_in(root) and not folders.has_split(root):
+        return domain_lists.read(root, settings, domains)
+    if stream:
+        return streams.read(root, settings)
     prepared = [tfds_records.find(each, root) for each in _tfds_names(name, domains)]
-    if all(prepared):
+    if all(prepared) and not folders.has_split(root):
         return _read_tfds([folder for folder in prepared if folder], settings, domains)
-    held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
-    raise UserError(f"No data set was found in {root}, which holds {held}.\n{_remedy(name, key)}")
+    # A public data set's figures hold only for its own split.
+    if not (Folder(root).has_images() if name == "folder" else folders.has_split(root)):
+        held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
+        raise UserError(
+            f"No data set was found in {root}, which holds {held}.\n{_remedy(name, key)}"
+        )
+    if (inner := folders.unwrapped(root)) != root:
+        return _from_path(dataclasses.replace(settings, path=str(inner)), domains, stream, key)
+    if name != "folder":
+        settings = dataclasses.replace(settings, test_fraction=0)
+    cut = name == "imagenet100" and set(CMC_CLASSES) <= set(folders.class_names(root))
+    return folders.read(root, settings, CMC_CLASSES if cut else ())
 
 
 def _from_tfds_home(settings: DataSettings, domains: Sequence[str], key: str) -> Dataset:
@@ -109,6 +166,8 @@ def _as_imagenet100(dataset: Dataset) -> Dataset:
 
 def _remedy(name: str, key: str) -> str:
     forms = "train/<class>/ and test/<class>/ folders of images"
+    if name == "folder":
+        forms = "images, with or without class folders. It may also be a CSV manifest"
     if layout := torchvision_files.LAYOUTS.get(name):
         forms = f"torchvision's {layout.folder} folder, or {forms}"
     elif name == "domainnet":

@@ -1,6 +1,5 @@
 """Reads data sets that TFDS has prepared as ArrayRecords. This needs no TensorFlow."""
 
-import io
 import json
 import threading
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cssl_jax import paths
 from cssl_jax.data import cache
 from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.decode import Canvas, decode
@@ -63,8 +63,8 @@ def _split_names(builder: Any) -> tuple[str, str]:
 class _Split:
     def __init__(self, builder: Any, split: str) -> None:
         self.name = f"{builder.info.full_name} {split}"
-        info_file = Path(builder.data_dir).resolve() / "dataset_info.json"
-        self.key = digest([split, str(info_file), str(info_file.stat().st_mtime_ns)])
+        info_file = paths.absolute(builder.data_dir) / "dataset_info.json"
+        self.key = digest([split, str(info_file), str(paths.size_and_time(info_file))])
         raw = {"image": import_tfds().decode.SkipDecoding()}
         self._records = builder.as_data_source(split, decoders=raw)
         self._lock = threading.Lock()  # One reader is not safe across threads.
@@ -80,4 +80,4 @@ class _Split:
     def read(self, index: int, size: int) -> Canvas:
         with self._lock:
             content = self._records[index]["image"]
-        return decode(io.BytesIO(content), size, f"{index} of TFDS's {self.name}")
+        return decode(content, size, f"{index} of TFDS's {self.name}")

@@ -56,14 +56,18 @@ def _cifar100(folder: Path) -> Contents:
     return _unpickle(folder / "meta")["fine_label_names"], train, test
 
 
+def _bytes(file: Path) -> np.ndarray:
+    return np.frombuffer(file.read_bytes(), np.uint8)
+
+
 def _stl10(folder: Path) -> Contents:
     def split(name: str) -> Split:
         # Stored column by column, with labels from 1.
-        images = np.fromfile(folder / f"{name}_X.bin", np.uint8).reshape(-1, 3, 96, 96)
-        labels = np.fromfile(folder / f"{name}_y.bin", np.uint8).astype(int) - 1
+        images = _bytes(folder / f"{name}_X.bin").reshape(-1, 3, 96, 96)
+        labels = _bytes(folder / f"{name}_y.bin").astype(int) - 1
         return images.transpose(0, 3, 2, 1), labels
 
-    names = (folder / "class_names.txt").read_text("utf-8-sig").split()
+    names = (folder / "class_names.txt").read_bytes().decode("utf-8-sig").split()
     return names, split("train"), split("test")
 
 

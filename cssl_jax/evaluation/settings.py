@@ -50,17 +50,11 @@ class EvaluationSettings:
     knn_temperature: Positive = 0.07
     transfer: Transfer = dataclasses.field(default_factory=Transfer)
     batch_size: Count = 256
+    report: bool = True  # Whether a finished run writes report.html.
 
     @property
     def validation(self) -> float:
         return self.validation_fraction if self.split == "validation" else 0
-
-    @property
-    def starts_with_all_images(self) -> bool:
-        """Whether scoring the untrained encoder reads every image of the run."""
-        narrowed = self.transfer or self.tasks or self.adapters_from >= 0 or self.label_fraction < 1
-        probes = any(method in PROBES for method in self.methods)
-        return probes and self.encoders == "all" and self.scope == "shared" and not narrowed
 
     def bearing_on(self, method: str) -> tuple[str, ...]:
         """The keys, or starts of keys, that can change a method's scores, apart from transfer."""

@@ -1,0 +1,89 @@
+"""The rows of a CSV file, also as a spreadsheet saves it."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from cssl_jax.data import text_files
+from cssl_jax.errors import UserError, some
+
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 20  # So many may stand above the header.
+Row = tuple[int, list[str]]  # A line's number, and its cells.
+
+
+def read(
+    file: Path, columns: Mapping[str, Sequence[str]], notes: list[str]
+) -> tuple[list[str], list[tuple[int, dict[str, str]]]]:
+    """The `columns` that the file has, and each row's line and values.
+
+    `columns` gives the headings that each goes by. The first column is required.
+    """
+    text = text_files.read(file, notes)
+    required = next(iter(columns.values()))
+    headers = [
+        (line, -len(cells), delimiter, cells)
+        for delimiter in _DELIMITERS
+        for line, cells in itertools.islice(_rows(file, text, delimiter, False), _TITLE_ROWS + 1)
+        if any(_heading(cell) in required for cell in cells)
+    ]
+    if not headers:
+        raise UserError(
+            f"{file} has no header. Its first row must name the columns, as in "
+            f"{','.join(columns)}. Only {required[0]} is required."
+        )
+    header_line, _, delimiter, header = min(headers, key=lambda found: found[:2])
+    places = _places(file, header, columns)
+    if unknown := [cell for i, cell in enumerate(header) if cell and i not in places.values()]:
+        notes.append(
+            f"These columns of {file.name} are not read: {some(unknown)}. "
+            f"Those that are read are headed {', '.join(columns)}."
+        )
+    rows = []
+    for line, cells in _rows(file, text, delimiter, True):
+        if line <= header_line or cells == header:
+            continue
+        if any(cells[len(header) :]):
+            raise UserError(
+                f"{file}, line {line}, has more cells than the header. "
+                f"Put quotes around a value that contains {delimiter!r}."
+            )
+        cells += [""] * len(header)
+        rows.append((line, {column: cells[place] for column, place in places.items()}))
+    return list(places), rows
+
+
+def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]:
+    stream = io.StringIO(text, newline=None)
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        if strict:
+            raise UserError(
+                f"{file}, line {reader.line_num}: {error}. Look for a stray quote up to there."
+            ) from error
+
+
+def _places(file: Path, header: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    places = {}
+    for column, headings in columns.items():
+        found = [i for i, cell in enumerate(header) if _heading(cell) in headings]
+        found = [i for i in found if _heading(header[i]) == column] or found
+        if len(found) > 1:
+            raise UserError(
+                f"In {file} both {header[found[0]]!r} and {header[found[1]]!r} could be the "
+                f"{column}. Head one of them {column!r}, and the other something else."
+            )
+        if found:
+            places[column] = found[0]
+    return places
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\s_.-]", "", cell.casefold())
