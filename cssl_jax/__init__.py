@@ -1,6 +1,9 @@
 """Continual self-supervised learning in JAX. Only the names in `__all__` are public."""
 
+from cssl_jax.api import run
 from cssl_jax.config.files import load_config
+from cssl_jax.objectives.base import Objective
+from cssl_jax.strategies.base import Strategy
 
-__all__ = ["load_config"]
+__all__ = ["Objective", "Strategy", "load_config", "run"]
 __version__ = "0.1.0"

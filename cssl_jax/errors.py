@@ -18,3 +18,9 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + more
+
+
+def explain(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    return f"{error}\nCheck the path, its permissions and the free space."

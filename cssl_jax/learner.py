@@ -13,7 +13,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from cssl_jax import parallel
+from cssl_jax import losses, parallel
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.views import Views
 from cssl_jax.layerwise import Layerwise
@@ -71,7 +71,7 @@ class Learner:
         classes: Sequence[int] = (),
     ) -> TrainState:
         """The state for a task's first step: the optimiser and its schedule start afresh."""
-        state = state.replace(
+        state = jax.device_get(state).replace(
             task=jnp.int32(index),
             step=jnp.int32(0),
             steps=jnp.int32(steps),
@@ -147,7 +147,13 @@ class Learner:
             step=state.step + 1,
         )
         terms = {f"loss/{name}": value for name, value in parallel.mean(forward.terms).items()}
-        return state, {"loss": _total(terms), **terms, "learning_rate": rate}
+        numbers = {"loss": _total(terms), **terms, "learning_rate": rate}
+        numbers |= {f"gradient/{part}": optax.tree.norm(own) for part, own in gradient.items()}
+        if (
+            outputs := forward.outputs.get("embeddings", forward.outputs.get("features"))
+        ) is not None:
+            numbers["spread"] = _spread(outputs)
+        return state, numbers
 
     def gradient(self, state: TrainState, batch: Batch) -> tuple[dict[str, Any], Forward]:
         """The gradient of the whole loss on the global batch, and the pass that gave it."""
@@ -191,3 +197,10 @@ class Learner:
 
 def _total(terms: dict[str, Array]) -> Array:
     return jnp.sum(jnp.stack(list(terms.values())))
+
+
+def _spread(outputs: Array) -> Array:
+    """The root of the total variance of the first view's unit vectors, over the global batch."""
+    rows = losses.unit(outputs[0])
+    rows -= parallel.mean(rows.mean(axis=0))
+    return jnp.sqrt(parallel.mean(jnp.sum(rows**2, axis=-1).mean()))

@@ -1,14 +1,14 @@
 """What a run shows while it goes: a progress bar, and TensorBoard's curves."""
 
 import io
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
+
+from cssl_jax import events, hosts
 
 
 class _Lines(io.TextIOBase):
@@ -23,14 +23,8 @@ class _Lines(io.TextIOBase):
 class Monitor:
     def __init__(self, directory: Path | None, run_step: int, run_steps: int) -> None:
         self.run_step = run_step
-        # What an interrupted run logged after its last checkpoint is about to be logged again.
-        self._writer = SummaryWriter(
-            str(directory and directory.resolve()),
-            purge_step=run_step + 1,
-            filename_suffix=f".{os.getpid()}",
-            write_to_disk=directory is not None,
-        )
-        on_screen = sys.stderr.isatty()
+        is_first, on_screen = hosts.is_first(), sys.stderr.isatty()
+        self._log = events.Log(directory, run_step) if directory and is_first else None
         self._bar = tqdm(
             total=run_steps,
             initial=run_step,
@@ -42,6 +36,7 @@ class Monitor:
             delay=0 if on_screen else 30,
             dynamic_ncols=on_screen,
             leave=False,
+            disable=not is_first or run_step == run_steps,
         )
 
     def __enter__(self) -> Self:
@@ -49,7 +44,7 @@ class Monitor:
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
-        self._writer.close()
+        self.flush()
 
     def describe(self, activity: str) -> None:
         self._bar.set_description_str(activity, refresh=sys.stderr.isatty())
@@ -59,10 +54,11 @@ class Monitor:
         self._bar.update()
 
     def record(self, numbers: Mapping[str, float]) -> None:
-        for name, value in numbers.items():
-            self._writer.add_scalar(name, value, self.run_step)
+        if self._log:
+            self._log.add(self.run_step, numbers)
         if "loss" in numbers:
             self._bar.set_postfix_str(f"loss {numbers['loss']:.3f}", refresh=False)
 
     def flush(self) -> None:
-        self._writer.flush()
+        if self._log:
+            self._log.flush()

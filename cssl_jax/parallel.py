@@ -16,11 +16,17 @@ AXIS = "devices"
 
 
 def devices() -> list[Any]:
-    return jax.local_devices()
+    """Of all hosts, host by host."""
+    return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+
+
+def host_share(batch: np.ndarray) -> np.ndarray:
+    """This host's part of a global batch."""
+    return batch.reshape(jax.process_count(), -1)[jax.process_index()]
 
 
 def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Callable[[Any, Any], T]:
-    """Compiles `fn(state, batch)`, to be called with the global batch.
+    """Compiles `fn(state, batch)`, to be called with this host's share of the global batch.
 
     The result must be the same on every device: pmap returns the first one's without checking.
     With `donate` the state's arrays are reused for the result, and cannot be read afterwards.
@@ -29,10 +35,10 @@ def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Call
     mapped = jax.pmap(
         fn, AXIS, in_axes=(None, 0), out_axes=None, devices=used, donate_argnums=(0,) * donate
     )
-    everywhere = _everywhere()
+    everywhere, own = _everywhere(), len(used) // jax.process_count()
 
     def call(state: Any, batch: Any) -> T:
-        shares = jax.tree.map(lambda x: x.reshape(len(used), -1, *x.shape[1:]), batch)
+        shares = jax.tree.map(lambda x: x.reshape(own, -1, *x.shape[1:]), batch)
         # A new or restored state lies elsewhere than a step's result, which would compile twice.
         return mapped(jax.device_put(state, everywhere), shares)
 
@@ -45,6 +51,14 @@ def replicate(tree: T) -> T:
 
 def _everywhere() -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh(np.array(devices()), AXIS), jax.P())
+
+
+def highest_of_hosts() -> Callable[[list[int]], Any]:
+    """A function that gives each number's maximum over the hosts, without waiting for it."""
+    if jax.process_count() == 1:
+        return np.array
+    highest = across_devices(lambda _, numbers: jax.lax.pmax(numbers[0], AXIS))
+    return lambda numbers: highest((), np.array([numbers] * jax.local_device_count(), np.int32))
 
 
 def mean(tree: T) -> T:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from cssl_jax import paths
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import metrics
 from cssl_jax.evaluation.settings import EvaluationSettings
@@ -45,4 +46,4 @@ def add(results: Results, baseline: RunDirectory, names: Iterable[str]) -> None:
     for entry in (results.evaluations[name] for name in names):
         if is_sequence(entry) and (twin := theirs.find(entry["settings"])):
             value = metrics.plasticity(entry["accuracy"], theirs.evaluations[twin]["accuracy"])
-            entry.setdefault("plasticity", {})[str(baseline.path.resolve())] = value
+            entry.setdefault("plasticity", {})[str(paths.absolute(baseline.path))] = value

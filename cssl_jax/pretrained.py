@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from cssl_jax import paths
 from cssl_jax.config.plan import Plan
 from cssl_jax.errors import UserError
 from cssl_jax.models import weight_files
@@ -30,7 +31,7 @@ class Source(NamedTuple):
 def load(plan: Plan) -> Model:
     name = plan.encoder.init_from
     source = _locate(name, plan.data.download)
-    tensors = weight_files.read(source.file)
+    tensors = weight_files.from_bytes(source.file.read_bytes(), source.file)
     try:
         encoder = weight_files.encoder_from(plan.learner.encoder, tensors)
     except UserError as error:
@@ -70,7 +71,7 @@ def _check_unseen(name: str, theirs: EncoderSettings, ours: EncoderSettings) -> 
 
 
 def _locate(source: str, download: bool) -> Source:
-    path = Path(source).expanduser()
+    path = paths.locate(source)
     if (path / "tasks.json").exists():
         run = RunDirectory(path)
         if not run.is_finished:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from cssl_jax import storage
 from cssl_jax.evaluation import metrics
 from cssl_jax.evaluation.evaluator import Scores
 
@@ -11,11 +12,47 @@ UNTRAINED = -1  # In place of a row's index.
 
 
 class Results:
-    """Evaluations by name. They are only ever added to."""
+    """Evaluations by name, and what was measured without labels."""
 
     def __init__(self, content: dict[str, Any]) -> None:
         self.content = content
         self.evaluations: dict[str, dict[str, Any]] = content["evaluations"]
+
+    def as_stored(self) -> dict[str, Any]:
+        return {"format_version": storage.FORMAT_VERSION, **self.content}
+
+    @property
+    def rows(self) -> int:
+        lengths = [len(entry["accuracy"]) for entry in self.evaluations.values()]
+        return max([len(self.content.get("features", {}).get("trained", [])), *lengths])
+
+    def has_features(self, row: int) -> bool:
+        features = self.content.get("features", {"untrained": None, "trained": []})
+        return bool(features["untrained"]) if row == UNTRAINED else row < len(features["trained"])
+
+    def record_features(self, row: int, figures: dict[str, float | None]) -> None:
+        features = self.content.setdefault("features", {"untrained": None, "trained": []})
+        if row == UNTRAINED:
+            features["untrained"] = figures
+        else:
+            features["trained"] += [None] * (row - len(features["trained"])) + [figures]
+
+    def set_tasks(self, tasks: list[dict[str, Any]], kept: int) -> None:
+        """A stream's tasks as they are now. Only the first `kept` keep their scores."""
+        self.content["tasks"] = tasks
+        for entry in (each for each in self.evaluations.values() if "tasks" not in each):
+            for untrained, trained in _tables(entry).values():
+                for line in untrained, *trained:
+                    line[kept:] = [None] * (len(tasks) - kept)
+
+    def forget_from(self, row: int, stages: Sequence[Sequence[int]]) -> None:
+        del self.content.get("features", {}).get("trained", [])[row:]
+        for name, entry in self.evaluations.items():
+            for _, trained in _tables(entry).values():
+                del trained[row:]
+            for summary in "backward_transfer", "stability", "plasticity":
+                entry.pop(summary, None)
+            self.record(name, UNTRAINED, {}, stages)
 
     def find(self, settings: dict[str, Any]) -> str | None:
         return next((n for n, e in self.evaluations.items() if e["settings"] == settings), None)
@@ -52,6 +89,8 @@ class Results:
         accuracy, count = entry["accuracy"], len(entry["untrained"])
         for figure in (f for figures in scores.values() for f in figures if f != "top1"):
             entry["also"].setdefault(figure, {"untrained": [None] * count, "trained": []})
+        if row >= len(accuracy):
+            entry.pop("plasticity", None)  # It is of a stream's fewer tasks.
         rows = max(row + 1, len(accuracy))
         for figure, (untrained, trained) in _tables(entry).items():
             trained.extend([[None] * count for _ in range(len(trained), rows)])
@@ -60,8 +99,7 @@ class Results:
                 line[task] = figures.get(figure)
 
         entry["rows"] = [[i for stage in stages[: t + 1] for i in stage] for t in range(rows)]
-        if accuracy:
-            entry["final"] = mean_over_trained(entry, accuracy[-1])
+        entry["final"] = mean_over_trained(entry, accuracy[-1]) if accuracy else None
         if is_sequence(entry):
             entry["backward_transfer"] = metrics.backward_transfer(accuracy)
             entry["stability"] = metrics.stability(accuracy)

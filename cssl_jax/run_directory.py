@@ -1,38 +1,29 @@
-"""A run's directory: what it holds, and who may write to it. docs/runs.md describes the files."""
+"""A run's directory: what it holds. docs/runs.md describes the files."""
 
 import contextlib
-import dataclasses
-import fcntl
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from cssl_jax import events, storage
-from cssl_jax.config import keys
+from cssl_jax import checkpoints, events, hosts, locks, paths, task_list
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data import sources
 from cssl_jax.data.dataset import Dataset
 from cssl_jax.data.scenarios import Task
-from cssl_jax.errors import UserError, some
+from cssl_jax.data.streams import Past
+from cssl_jax.errors import UserError
 from cssl_jax.learner import TrainState
 from cssl_jax.models import torch_names, weight_files
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.results import Results
+from cssl_jax.shared_folder import SharedFolder
 
-_CONTENTS = (
-    "config.json",
-    "tasks.json",
-    "results.json",
-    "encoders",
-    "heads",
-    "checkpoints",
-    "tensorboard",
-)
+REPORT = "report.html"
+_MADE_ANEW = ("encoders", "heads", "tensorboard", "provenance.json", REPORT)
+CONTENTS = ("config.json", "tasks.json", "results.json", "checkpoints", *_MADE_ANEW)
 # They belong to one task, and are stored apart from the encoder.
 _TASK_PARTS = ("head", "adapters")
 
@@ -40,23 +31,25 @@ _TASK_PARTS = ("head", "adapters")
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.files = SharedFolder(path)
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
 
     @property
     def is_run(self) -> bool:
-        return (self.path / "config.json").exists()
+        return self.files.has("config.json")
 
     @property
     def has_training(self) -> bool:
         """Whether any training would be lost by starting again."""
-        saved = any(entry.name.isdigit() for entry in self.checkpoints.glob("*"))
-        return saved or any(self.path.glob("encoders/task-*")) or self._is_only_scored
+        saved = hosts.from_first(lambda: bool(checkpoints.numbers(self.checkpoints)))
+        trained = any(name.startswith("task-") for name in self.files.names("encoders"))
+        return saved or trained or self._is_only_scored
 
     @property
     def _is_only_scored(self) -> bool:
         """A run without training holds scores, which may have taken as long."""
-        return self.encoder_file(None).exists() and self.is_run and not self.plan().train.epochs
+        return self.has_encoder(None) and self.is_run and not self.plan().train.epochs
 
     @property
     def last_task(self) -> int | None:
@@ -65,24 +58,20 @@ class RunDirectory:
     @property
     def is_finished(self) -> bool:
         """Whether all training is done. Scores may still be missing."""
-        return self.encoder_file(self.last_task).exists()
+        return self.has_encoder(self.last_task)
 
     def stages(self) -> list[list[int]]:
         return self.plan().stages([task["held_out"] for task in self.tasks()])
 
+    def steps(self) -> list[int]:
+        """Of each stage."""
+        train, counts = self.plan().train, [task["train_images"] for task in self.tasks()]
+        return [train.steps(sum(counts[i] for i in stage)) for stage in self.stages()]
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """The system releases this lock when its process ends, however that happens."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another process is using {self.path}. Wait for it, or stop it."
-                ) from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+        with contextlib.ExitStack() as held:
+            hosts.from_first(lambda: held.enter_context(locks.lock(self.path)))
             yield
 
     def plan(self) -> Plan:
@@ -90,125 +79,107 @@ class RunDirectory:
             raise UserError(
                 f"{self.path} is not a run: it has no config.json. Give a run's --workdir."
             )
-        return resolve(storage.read_json(self.path / "config.json")["config"])
+        stored = self.files.read_json("config.json")
+        return resolve(stored["config"], stored.get("own_methods", {}))
 
-    def check_plan(self, plan: Plan) -> None:
-        """Refuses a directory that holds something else, or training done with other settings."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Give a directory as --workdir.")
-        if not self.is_run:
-            if foreign := [name for name in _CONTENTS if (self.path / name).exists()]:
-                raise UserError(
-                    f"{self.path} is not a run, and its {some(foreign)} would be overwritten. "
-                    "Choose another --workdir."
-                )
-        elif (changed := keys.differences(self.plan(), plan)) and self.has_training:
-            lines = [f"  {key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items()]
-            remedy = "Use those settings to go on with it, or another --workdir for a new run."
-            raise UserError(
-                "\n".join([f"{self.path} was trained with another config:", *lines, remedy])
-            )
-
-    def check_data(self, dataset: Dataset, tasks: Sequence[Task]) -> None:
-        self._check_tasks(_describe(dataset, tasks), dataset.origin)
-
-    def _check_tasks(self, found: list[dict[str, Any]], origin: str) -> None:
-        stored = self.tasks()
-        if stored != found:
-            pairs = zip(stored, found, strict=False)
-            index, (old, new) = next(
-                ((i, p) for i, p in enumerate(pairs) if p[0] != p[1]), (0, ({}, {}))
-            )
-            counts = "{train_images} training and {test_images} test images"
-            if not old:
-                change = f"it has {len(stored)} tasks, and they give {len(found)}"
-            elif counts.format(**old) != counts.format(**new):
-                change = (
-                    f"task {index} had {counts.format(**old)}, and now has {counts.format(**new)}"
-                )
-            else:
-                change = f"task {index} has other images or classes now"
-            raise UserError(
-                f"The data in {origin} are not those of {self.path}: {change}.\n"
-                "Restore the data, or use another --workdir for a new run. To score this run on "
-                "other data, use `evaluate` with --config.evaluation.transfer.path."
-            )
-
-    def prepare(self, plan: Plan, dataset: Dataset, tasks: Sequence[Task]) -> None:
-        """Makes this the directory of `plan`, keeping any training or scores that still apply."""
-        self.check_plan(plan)
-        described = _describe(dataset, tasks)
-        started = self.encoder_file(None).exists() and not keys.differences(self.plan(), plan)
-        if self.has_training or (started and self.tasks() == described):
-            self._check_tasks(described, dataset.origin)
-            # The run's first evaluations keep their claim to the names `linear` and `knn`.
-            self._write_plan(dataclasses.replace(plan, evaluation=self.plan().evaluation))
-            return
-        for folder in self.tensorboard, self.path / "encoders":
-            shutil.rmtree(folder, ignore_errors=True)
-        self._write_plan(plan)
-        record = {"origin": dataset.origin, "classes": dataset.classes, "tasks": described}
-        storage.write_json(self.path / "tasks.json", record)
+    def start_anew(self, plan: Plan, dataset: Dataset, tasks: list[task_list.Record]) -> None:
+        for name in _MADE_ANEW:
+            self.files.remove(name)
+        self.write_plan(plan)
+        self.write_tasks(dataset, tasks)
         self.write_results(self._no_results())
 
     def data(self, plan: Plan) -> tuple[Dataset, list[Task]]:
         """The run's own data, at `plan.data.path`. A stream's tasks that are gone are empty."""
-        dataset = sources.load(plan.data, plan.scenario.domains)
+        record, past = self.files.read_json("tasks.json"), None
+        stored = record["tasks"]
+        if plan.scenario.kind == "stream":
+            past = Past([task["name"] for task in stored], record["classes"])
+        dataset = sources.load(plan.data, plan.scenario.domains, past)
         tasks = plan.scenario.tasks(dataset, plan.seed, self.plan().evaluation.validation)
-        self.check_data(dataset, tasks)
+        tasks = tasks[: len(stored)] if past else tasks
+        found = task_list.with_the_gone(stored, task_list.describe(dataset, tasks), len(stored))
+        self.refuse(task_list.change(stored, found), dataset)
         return dataset, tasks
+
+    def refuse(self, change: str | None, dataset: Dataset, remedy: str = "") -> None:
+        """Raises if there is a `change` between the data and the run's record of them."""
+        remedy = remedy or (
+            "Restore the data, or use another --workdir for a new run. To score this run on other "
+            "data, use `evaluate` with --config.evaluation.transfer.path."
+        )
+        if change:
+            raise UserError(
+                f"The data in {dataset.origin} are not those of {self.path}: {change}.\n{remedy}"
+            )
+
+    def trained_stages(self) -> int:
+        stored = self.files.names("encoders")
+        return sum(_file_name(stage[-1]) in stored for stage in self.stages())
+
+    def forget_from(self, row: int, results: Results) -> None:
+        """Removes what came of the stages from `row` on, which are about to be trained again."""
+        stages = self.stages()
+        if max(self.trained_stages(), results.rows) > row:
+            for stage in reversed(stages[row:]):
+                self.files.remove(f"encoders/{_file_name(stage[-1])}")
+            results.forget_from(row, stages)
+            self.write_results(results)
 
     def curves(self) -> dict[str, dict[int, float]]:
         """Each logged number, by the run's step."""
-        curves: dict[str, dict[int, float]] = {}
-        for file in sorted(self.tensorboard.glob("events.*")):
-            for step, numbers, _ in events.read(file.read_bytes()):
-                for name, value in numbers.items():
-                    curves.setdefault(name, {})[step] = value
-        return curves
+        return events.curves(hosts.from_first(lambda: events.read_all(self.tensorboard)))
 
-    def tasks(self) -> list[dict[str, Any]]:
-        return storage.read_json(self.path / "tasks.json")["tasks"]
+    def tasks(self) -> list[task_list.Record]:
+        return self.files.read_json("tasks.json")["tasks"]
 
     def results(self) -> Results:
         """Scores can be computed again from the encoders, so the file may have been deleted."""
-        file = self.path / "results.json"
-        return Results(storage.read_json(file)) if file.exists() else self._no_results()
+        if not self.files.has("results.json"):
+            return self._no_results()
+        results, tasks = (
+            Results(self.files.read_json("results.json")),
+            task_list.brief(self.tasks()),
+        )
+        results.set_tasks(tasks, task_list.agreeing(results.content["tasks"], tasks))
+        return results
 
     def _no_results(self) -> Results:
-        shown = ("name", "train_images", "test_images", "held_out")
-        brief = [{key: task[key] for key in shown} for task in self.tasks()]
-        return Results({"tasks": brief, "evaluations": {}})
+        return Results({"tasks": task_list.brief(self.tasks()), "evaluations": {}})
 
     def write_results(self, results: Results) -> None:
-        storage.write_json(self.path / "results.json", results.content)
+        self.files.remove(REPORT)  # It shows the results so far.
+        self.files.write_json("results.json", results.content)
 
     def encoder_file(self, task: int | None) -> Path:
         """The encoder as it was after a task, or before any."""
-        name = "untrained" if task is None else f"task-{task}"
-        return self.path / "encoders" / f"{name}.safetensors"
+        return self.path / "encoders" / _file_name(task)
+
+    def has_encoder(self, task: int | None) -> bool:
+        return self.files.has(f"encoders/{_file_name(task)}")
 
     def write_encoder(self, task: int | None, state: TrainState) -> None:
-        model = state.model
+        model, name = state.model, _file_name(task)
         own = {
             f"{part}.{name}": tensor
             for part in _TASK_PARTS
             if part in model.params
             for name, tensor in torch_names.to_torch(model, part).items()
         }
-        if "head" in model.params:
+        if "head" in model.params and "classes" in (state.objective or {}):
             own["classes"] = np.asarray(state.objective["classes"])
         if own:
-            weight_files.write(self._heads_file(task), own)
-        weight_files.write(self.encoder_file(task), torch_names.to_torch(model, "encoder"))
+            self.files.write(f"heads/{name}", weight_files.to_bytes(own))
+        encoder = torch_names.to_torch(model, "encoder")
+        self.files.write(f"encoders/{name}", weight_files.to_bytes(encoder))
 
     def encoder(self, task: int | None, image_size: int) -> Model:
         module = self.plan().encoder.build(image_size)
-        return weight_files.encoder_from(module, weight_files.read(self.encoder_file(task)))
+        return weight_files.encoder_from(module, self._tensors("encoders", task))
 
     def attach(self, encoder: Model, task: int) -> tuple[Model, np.ndarray]:
         """Any of the run's encoders with one task's head and adapters, and the head's classes."""
-        tensors, model = weight_files.read(self._heads_file(task)), encoder
+        tensors, model = self._tensors("heads", task), encoder
         classes = tensors.pop("classes", np.array([]))
         if len(classes):
             model = model.add("head", MLP((model.feature_dim, len(classes))), jax.random.key(0))
@@ -219,26 +190,21 @@ class RunDirectory:
             model = torch_names.from_torch(model, part, own)
         return model, classes
 
-    def _heads_file(self, task: int | None) -> Path:
-        return self.path / "heads" / self.encoder_file(task).name
+    def _tensors(self, folder: str, task: int | None) -> dict[str, np.ndarray]:
+        name = f"{folder}/{_file_name(task)}"
+        return weight_files.from_bytes(self.files.read(name), self.path / name)
 
-    def _write_plan(self, plan: Plan) -> None:
+    def write_tasks(self, dataset: Dataset, tasks: list[task_list.Record]) -> None:
+        record = {"origin": dataset.origin, "classes": dataset.classes, "tasks": tasks}
+        self.files.write_json("tasks.json", record)
+
+    def write_plan(self, plan: Plan) -> None:
         config = plan.to_dict()
         # Absolute, so that `evaluate` finds the data from any directory.
         for section in config["data"], config["evaluation"]["transfer"]:
-            section["path"] = section["path"] and str(Path(section["path"]).expanduser().resolve())
-        storage.write_json(self.path / "config.json", {"config": config})
+            section["path"] = section["path"] and str(paths.absolute(section["path"]))
+        self.files.write_json("config.json", {"config": config, "own_methods": plan.own_methods})
 
 
-def _describe(dataset: Dataset, tasks: Sequence[Task]) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": task.name,
-            "classes": dataset.classes_of(task.labelled),
-            "train_images": len(task.train),
-            "test_images": len(task.test),
-            "held_out": task.held_out,
-            "fingerprint": dataset.fingerprint(task.images),
-        }
-        for task in tasks
-    ]
+def _file_name(task: int | None) -> str:
+    return "untrained.safetensors" if task is None else f"task-{task}.safetensors"

@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Self
 
-import numpy as np
-
+from cssl_jax import paths
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import sources
@@ -17,7 +15,7 @@ from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Scenario, Task
 from cssl_jax.data.views import Views
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, some
 from cssl_jax.evaluation import metrics
 from cssl_jax.evaluation.evaluator import Evaluator, Scores
 from cssl_jax.models.model import Model
@@ -30,8 +28,14 @@ log = logging.getLogger(__name__)
 class Scorer:
     """The evaluations that `plan` asks for. Without a `loader`, data are opened only if needed."""
 
-    def __init__(self, run: RunDirectory, plan: Plan, loader: Loader | None = None) -> None:
-        self._run, self._plan, self._loader = run, plan, loader
+    def __init__(
+        self,
+        run: RunDirectory,
+        plan: Plan,
+        loader: Loader | None = None,
+        tasks: Sequence[Task] = (),
+    ) -> None:
+        self._run, self.plan, self._loader, self._tasks = run, plan, loader, tasks
         self._closing = contextlib.ExitStack()
         self._stages = run.stages()
         self._check_numbers()
@@ -44,29 +48,42 @@ class Scorer:
     def __exit__(self, *error: object) -> None:
         self._closing.close()
 
-    def catch_up(self) -> dict[str, float]:
-        """Scores the stored encoders that lack a score. Returns the last new mean accuracies."""
-        means: dict[str, float] = {}
+    def catch_up(self) -> None:
+        """Scores the stored encoders that lack a score."""
         for row in self._rows():
             task = None if row == UNTRAINED else self._stages[row][-1]
             missing = {method: self._missing(method, row) for method in self.names}
             missing = {method: tasks for method, tasks in missing.items() if tasks}
-            if not missing or not self._run.encoder_file(task).exists():
+            entries = self.results.evaluations
+            short = [name for name in self.names.values() if row >= len(entries[name]["rows"])]
+            if not (missing or short) or not self._run.has_encoder(task):
                 continue
             means = {}
-            for method, scores in self._score(task, missing):
+            for method, scores in self._score(task, missing) if missing else ():
                 self.results.record(self.names[method], row, scores, self._stages)
-                self._run.write_results(self.results)
+                self.write()
                 if (mean := metrics.mean(each.get("top1") for each in scores.values())) is not None:
                     means[method] = mean
+            for name in (name for name in short if row >= len(entries[name]["rows"])):
+                self.results.record(name, row, {}, self._stages)  # A row of nulls.
+                self.write()
             if means:
                 when = "Before training" if task is None else f"After task {task}"
                 words = ", ".join(f"{method} {mean:.1f}%" for method, mean in means.items())
                 log.info("%s: %s (mean over the scored tasks)", when, words)
-        return {f"accuracy/{self.names[method]}": mean for method, mean in means.items()}
+
+    def write(self) -> None:
+        self._run.write_results(self.results)
+
+    def latest_means(self) -> dict[str, float]:
+        """The mean accuracies of the latest encoder, by the names of their curves."""
+        row, entries = self._run.trained_stages() - 1, self.results.evaluations
+        lines = {name: entries[name]["accuracy"][row : row + 1] for name in self.names.values()}
+        means = {name: metrics.mean(line[0]) for name, line in lines.items() if line}
+        return {f"accuracy/{name}": mean for name, mean in means.items() if mean is not None}
 
     def _rows(self) -> list[int]:
-        evaluation, rows = self._plan.evaluation, list(range(UNTRAINED, len(self._stages)))
+        evaluation, rows = self.plan.evaluation, list(range(UNTRAINED, len(self._stages)))
         chosen = {"all": rows, "first_and_last": rows[1:2] + rows[-1:], "last": rows[-1:]}
         if evaluation.adapters_from < 0:
             return chosen[evaluation.encoders]
@@ -88,15 +105,34 @@ class Scorer:
 
     @functools.cached_property
     def _scorable(self) -> set[int]:
-        evaluation = self._plan.evaluation
-        if evaluation.transfer or evaluation.validation != self._run.plan().evaluation.validation:
-            counts = [len(task.test) for task in self._evaluator.tasks]
+        evaluation = self.plan.evaluation
+        is_stream = self.plan.scenario.kind == "stream" and not evaluation.transfer
+        resplit = evaluation.validation != self._run.plan().evaluation.validation
+        if evaluation.transfer or resplit or is_stream:
+            classes_of = self._evaluator.loader.classes
+            tasks = [(len(t.test), classes_of(t.labelled)) for t in self._evaluator.tasks]
         else:
-            counts = [task["test_images"] for task in self._run.tasks()]
-        if not any(counts):
-            hint = " Try --config.evaluation.split=validation." * (evaluation.split == "test")
-            log.warning("There are no %s images, so nothing is scored.%s", evaluation.split, hint)
-        return {i for i, count in enumerate(counts) if count}
+            tasks = [(task["test_images"], task["classes"]) for task in self._run.tasks()]
+        pooled = {label for _, classes in tasks for label in classes}
+        tested = {i for i, (count, classes) in enumerate(tasks) if count and classes}
+        if not tested and self.names:
+            hint = "To score on a labelled set, give --config.evaluation.transfer.path."
+            if pooled and evaluation.split == "test":
+                hint = "Try --config.evaluation.split=validation."
+            log.warning(
+                "There are no labelled %s images, so nothing is scored. %s", evaluation.split, hint
+            )
+        shared = evaluation.scope == "shared"
+        if is_stream and (
+            lone := {i for i in tested if len(pooled if shared else tasks[i][1]) < 2}
+        ):
+            log.warning(
+                "Task %s is not scored: a classifier would have only one class to choose from. See "
+                "evaluation.scope and evaluation.transfer.path.",
+                some(sorted(lone)),
+            )
+            return tested - lone
+        return tested
 
     def _score(
         self, task: int | None, missing: dict[str, set[int]]
@@ -106,7 +142,7 @@ class Scorer:
         encoder = self._run.encoder(task, evaluator.views.data.image_size)
         if "head" in missing:
             yield "head", {i: self._own_head(encoder, i, task) for i in sorted(missing["head"])}
-        if (source := self._plan.evaluation.adapters_from) >= 0:
+        if (source := self.plan.evaluation.adapters_from) >= 0:
             encoder, _ = self._run.attach(encoder, self._stages[self._row_of(source)][-1])
         yield from evaluator.score(encoder, missing)
 
@@ -120,7 +156,7 @@ class Scorer:
         return figures
 
     def _check_numbers(self) -> None:
-        evaluation, count = self._plan.evaluation, len(self._run.tasks())
+        evaluation, count = self.plan.evaluation, len(self._run.tasks())
         if max(evaluation.tasks, default=0) >= count:
             raise UserError(
                 f"evaluation.tasks names task {max(evaluation.tasks)}, but the tasks are 0 to "
@@ -131,7 +167,7 @@ class Scorer:
 
     def _open(self, method: str) -> str:
         """An evaluation is named after its method, and after how it differs from the run's own."""
-        evaluation = self._plan.evaluation
+        evaluation = self.plan.evaluation
         ours, own = (
             keys.flatten(dataclasses.asdict(each))
             for each in (evaluation, self._run.plan().evaluation)
@@ -145,7 +181,7 @@ class Scorer:
         if evaluation.transfer:
             dataset, [task] = self._evaluator.loader.dataset, self._evaluator.tasks
             changes.insert(0, f"transfer={task.name}")
-            settings["transfer"] = dataset.fingerprint(np.concatenate([task.labelled, task.test]))
+            settings["transfer"] = dataset.fingerprint(task.images)
             counts = {"train_images": len(task.labelled), "test_images": len(task.test)}
             tasks = [{"name": task.name, **counts}]
         name = f"{method}:{','.join(changes)}" if changes else method
@@ -153,36 +189,46 @@ class Scorer:
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
-        plan, loader = self._plan, self._loader
+        plan, loader = self.plan, self._loader
         data = dataclasses.replace(plan.data, image_size=plan.evaluation_size)
         if plan.evaluation.transfer:
             data, dataset, tasks = _transfer_data(plan, data)
+        elif loader:
+            dataset, tasks = loader.dataset, list(self._tasks)
         else:
-            dataset = loader.dataset if loader else self._own_data()
-            tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
+            dataset, tasks = self._own_data()
         if loader is None or loader.dataset is not dataset or data != plan.data:
             loader = self._closing.enter_context(Loader(dataset, data))
         return Evaluator(plan.evaluation, Views(data, plan.augment), loader, tasks, plan.seed)
 
-    def _own_data(self) -> Dataset:
-        plan, trained = self._plan, self._run.plan().evaluation
-        dataset = sources.load(plan.data, plan.scenario.domains)
-        self._run.check_data(dataset, plan.scenario.tasks(dataset, plan.seed, trained.validation))
-        if plan.evaluation.validation > trained.validation:
+    def _own_data(self) -> tuple[Dataset, list[Task]]:
+        plan, (dataset, tasks) = self.plan, self._run.data(self.plan)
+        if plan.evaluation.validation > self._run.plan().evaluation.validation:
             log.warning(
                 "The encoder was trained on these validation images. Only the probes were not."
             )
-        return dataset
+        return dataset, plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)[
+            : len(tasks)
+        ]
 
 
 def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:
     """The other data set as a single task, prepared for the encoder as its own data were."""
     transfer = plan.evaluation.transfer
     data = dataclasses.replace(data, name=transfer.name or "folder", path=transfer.path)
+    usual = DataSettings()  # These choices were about the run's own folders.
+    data = dataclasses.replace(
+        data, labels="auto", test_split="", test_fraction=usual.test_fraction
+    )
     if data.name in sources.TIGHTLY_CROPPED:
         data = dataclasses.replace(data, canvas_scale=1.0, test_crop=1.0)
     domains = [transfer.domain] if transfer.domain else []
     dataset = sources.load(data, domains, key="evaluation.transfer.path")
-    [task] = Scenario(num_tasks=1).tasks(dataset, plan.seed, plan.evaluation.validation)
-    name = "/".join([transfer.name or Path(transfer.path).resolve().name, *domains])
+    if not dataset.classes:
+        raise UserError(
+            f"evaluation.transfer.path needs labels to score with, but it names {dataset.origin}. "
+            "Give a folder of class folders, or a manifest with labels."
+        )
+    [task] = Scenario("auto", num_tasks=1).tasks(dataset, plan.seed, plan.evaluation.validation)
+    name = "/".join([transfer.name or paths.absolute(transfer.path).name, *domains])
     return data, dataset, [dataclasses.replace(task, name=name)]

@@ -2,35 +2,63 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from cssl_jax import paths
 from cssl_jax.errors import UserError
 
 FORMAT_VERSION = 1
 
 
+class DamagedError(UserError):
+    pass
+
+
 def write_bytes(path: Path, content: bytes) -> None:
+    if paths.is_remote(path):  # An object appears only when its upload is complete.
+        path.write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, allow_nan=False)
-    write_bytes(path, f"{text}\n".encode())
-
-
-def read_json(path: Path) -> dict[str, Any]:
+    partial = path.with_name(f".{path.name[:200]}.partial")
     try:
-        content = json.loads(path.read_bytes())
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def names(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there. A local folder loses its name before any of its files."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif paths.is_remote(path):
+        cast(Any, path).rmtree()
+    else:
+        shutil.rmtree(doomed := path.with_name(".removed"), ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def to_json(content: dict[str, Any]) -> bytes:
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, allow_nan=False)
+    return f"{text}\n".encode()
+
+
+def from_json(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
         version = int(content.pop("format_version"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
+        raise DamagedError(
             f"{path} is damaged, or was not written by cssl-jax. "
             "Restore it from a copy, or choose another run directory."
         ) from error

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cssl_jax.config.plan import Plan
 from cssl_jax.evaluation import metrics
 from cssl_jax.results import Results, mean_over_trained
 
@@ -13,19 +14,38 @@ _WIDTH = 96
 _TASKS_PER_TABLE = 8
 
 
-def summarise(results: Results, names: Iterable[str], pretrained: bool) -> str:
-    lines, start = ["Tasks"], "pretrained" if pretrained else "untrained"
+def summarise(results: Results, names: Iterable[str], plan: Plan) -> str:
+    lines, start = ["Tasks"], "pretrained" if plan.encoder.init_from else "untrained"
     for i, task in enumerate(results.content["tasks"]):
         counts = f"{task['train_images']:,} to train on, {task['test_images']:,} to score"
         lines.append(f"  {i}: {task['name']} ({'held out; ' * task['held_out']}{counts})")
+    lines += _features(results, start, plan.strategy_name == "joint")
     for name in names:
         entry = results.evaluations[name]
+        if not entry["also"]:  # Nothing could be scored.
+            continue
         if entry["settings"]["method"] == "attention":
             lines += ["", *_attention(name, entry)]
         else:
             figures = [row for text in _figures(entry, start) for row in _wrap(f"  {text}", "    ")]
             lines += ["", *_wrap(f"{name}: {_caption(entry)}"), *_tables(entry, start), *figures]
     return "\n".join(lines)
+
+
+def _features(results: Results, start: str, joint: bool) -> list[str]:
+    if not (features := results.content.get("features")):
+        return []
+    lines = _wrap(
+        "Without labels: the loss at each task's end, and on that task's images the features' "
+        "spread (0 if they have collapsed, at most 1) and the number of directions that they use."
+    )
+    lines.append(_line("", ["loss", "spread", "rank"]))
+    trained = features["trained"]
+    labels = ["trained jointly" if joint else f"after task {i}" for i in range(len(trained))]
+    for label, figures in zip([start, *labels], [features["untrained"], *trained], strict=True):
+        shown = ("loss", 3), ("spread", 3), ("effective_rank", 1)
+        lines.append(_line(label, [_number((figures or {}).get(k), d) for k, d in shown]))
+    return ["", *lines]
 
 
 def _caption(entry: dict[str, Any]) -> str:
@@ -110,8 +130,6 @@ def _attention(name: str, entry: dict[str, Any]) -> list[str]:
         "entropy of their attention, and that entropy's deviation between heads. Means over the "
         "scored tasks."
     )
-    if not entry["also"]:
-        return lines
     tables = (entry["also"][figure] for figure in ("distance", "entropy"))
     last = ([table["untrained"], *table["trained"]][-1] for table in tables)
     distances, entropies = (zip(*filter(None, row), strict=True) for row in last)
@@ -132,5 +150,5 @@ def _line(label: str, cells: Sequence[str]) -> str:
     return f"  {label:<15}" + "".join(f"{cell:>8}" for cell in cells)
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
+def _number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"

@@ -2,17 +2,22 @@
 
 import collections
 import dataclasses
-import math
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext
+from typing import Any
 
 import jax
 import numpy as np
 
+from cssl_jax import parallel, signals
 from cssl_jax.checkpoints import Checkpoints, Position
+from cssl_jax.data.batch import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
-from cssl_jax.errors import UserError
 from cssl_jax.learner import Learner, TrainState
 from cssl_jax.monitor import Monitor
 from cssl_jax.settings import Count, Natural, Plural
+from cssl_jax.watch import Watch
 
 _STEPS_AHEAD = 2
 
@@ -42,42 +47,61 @@ class Trainer:
         return self.learner.begin_task(state, index, steps, per_epoch, classes)
 
     def finish(self, state: TrainState, images: np.ndarray) -> TrainState:
-        """Trains from the state's step to the task's last, then ends the task."""
-        task, first, last = int(state.task), int(state.step), int(state.steps)
-        size, seeds = self.settings.batch_size, (int(state.seed), task)
-        batches = self.loader.shuffled(images, size, seeds, range(first, last))
+        """Trains from the state's step to the task's last, then ends the task and saves it.
+
+        On SIGTERM or Ctrl-C it saves the step that it has reached, and lets the signal act.
+        """
+        size, seeds = self.settings.batch_size, (int(state.seed), int(state.task))
+        with signals.deferred() if self.checkpoints else nullcontext(signals.Stop()) as stop:
+            steps = range(int(state.step), int(state.steps))
+            with closing(self.loader.shuffled(images, size, seeds, steps)) as batches:
+                state = self._steps(state, batches, stop)
+            if int(state.step) == steps.stop:
+                one_epoch = range(int(state.steps_per_epoch))
+                state = self.learner.end_task(
+                    state, lambda: self.loader.shuffled(images, size, seeds, one_epoch)
+                )
+            if self.checkpoints:
+                self._save(state, ended=int(state.step) == steps.stop)
+                self.checkpoints.wait()
+                stop.number = int(np.asarray(self._vote([stop.number, 0]))[0]) or stop.number
+        return state
+
+    def _steps(self, state: TrainState, batches: Iterable[Batch], stop: signals.Stop) -> TrainState:
+        last, checkpoints = int(state.steps), self.checkpoints
+        watch = Watch(int(state.task), self.rate_key)
         underway: collections.deque = collections.deque()
-        for step, batch in enumerate(batches, start=first + 1):
+        for step, batch in enumerate(batches, start=int(state.step) + 1):
             state, numbers = self.learner.step(state, batch)
+            watch.add(step, numbers)
+            # The hosts must stop and save at one step, so each acts on the votes of them all.
+            vote = [stop.number, bool(checkpoints and checkpoints.time_is_up())]
+            underway.append((numbers["loss"], self._vote(vote)))
+            stops = is_time = 0
             # The device always has steps waiting, but so few that the progress bar is true.
-            underway.append(numbers["loss"])
             if len(underway) > _STEPS_AHEAD:
-                underway.popleft().block_until_ready()
+                stops, is_time = np.asarray(jax.block_until_ready(underway.popleft())[1])
             self.monitor.advance()
+
             # Only these steps wait for the device to catch up.
             logs = step % self.settings.log_every_steps == 0 or step in (1, last)
-            saves = self.checkpoints and step % self.checkpoints.every_steps == 0 and step < last
-            if logs or saves:
-                values = {name: float(value) for name, value in jax.device_get(numbers).items()}
-                self._require_finite(values, task, step)
+            saves = checkpoints and (is_time or step % checkpoints.settings.every_steps == 0)
+            if logs or saves or stops or watch.is_full:
+                values = watch.check()
             if logs:
                 self.monitor.record(values)
-            if saves:
-                self.save(state, ended=False)
-        one_epoch = range(int(state.steps_per_epoch))
-        return self.learner.end_task(
-            state, lambda: self.loader.shuffled(images, size, seeds, one_epoch)
-        )
+            if stops:
+                stop.number = int(stops)
+                break
+            if saves and step < last:
+                self._save(state, ended=False)
+        return state
 
-    def save(self, state: TrainState, ended: bool) -> None:
+    @functools.cached_property
+    def _vote(self) -> Callable[[list[int]], Any]:
+        return parallel.highest_of_hosts() if self.checkpoints else np.array
+
+    def _save(self, state: TrainState, ended: bool) -> None:
         assert self.checkpoints
         self.monitor.flush()
         self.checkpoints.save(state, Position(int(state.task), self.monitor.run_step, ended))
-
-    def _require_finite(self, values: dict[str, float], task: int, step: int) -> None:
-        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise UserError(
-                f"Training diverged: {broken[-1]} is {values[broken[-1]]} by step {step} of "
-                f"task {task}.\nTry again with a lower {self.rate_key}.learning_rate, or a lower "
-                "weight of that term."
-            )

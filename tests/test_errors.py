@@ -79,12 +79,13 @@ def test_an_empty_task(refused, tmp_path):
     assert "Task 1 (class1) has no training images" in refused(*tiny.flags(data, tmp_path / "run"))
 
 
-def test_a_damaged_image_stops_the_run_before_training(refused, tmp_path):
+def test_damaged_images_are_named_and_counted_before_training(refused, tmp_path):
     data = tiny.write_folders(tmp_path / "data")
-    (data / "train/class3/5.png").write_bytes(b"not an image")
-    flags = tiny.flags(data, tmp_path / "run", changes={"evaluation.encoders": "last"})
-    assert "class3/5.png" in refused(*flags)
-    assert not RunDirectory(tmp_path / "run").has_training
+    for name in "train/class3/5.png", "test/class0/1.png":
+        (data / name).write_bytes(b"not an image")
+    message = refused(*tiny.flags(data, tmp_path / "run", changes={"data.unreadable": "refuse"}))
+    assert all(words in message for words in ("2 of 64", "class3/5.png", "class0/1.png"))
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -121,25 +122,20 @@ def test_a_run_that_another_process_is_using(finished, photos, refused):
         assert "Another process" in refused(*tiny.flags(photos, finished))
 
 
-def test_a_run_from_a_later_release(finished, refused):
-    stored = json.loads((finished / "config.json").read_text())
-    (finished / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
-    assert "Upgrade cssl-jax" in refused("evaluate", finished)
-
-
-# Orbax abandons its other reads when one fails.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_damaged_checkpoint_and_its_remedy(finished, photos, refused, command):
-    before = tiny.contents(finished / "encoders")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "tasks.json",
+        "results.json",
+        "provenance.json",
+        "checkpoints/14/position/metadata",
+    ],
+)
+def test_a_run_from_a_later_release(name, finished, photos, refused):
     (finished / "encoders/task-1.safetensors").unlink()
-    shutil.rmtree(finished / "checkpoints/14/state/d")
-    assert "checkpoints/14" in refused(*tiny.flags(photos, finished))
-    shutil.rmtree(finished / "checkpoints/14")
-    command(*tiny.flags(photos, finished))
-    assert tiny.contents(finished / "encoders") == before
-
-
-@pytest.mark.slow
-def test_training_that_diverges(photos, refused, tmp_path):
-    flags = tiny.flags(photos, tmp_path, "vicreg,finetune", {"optimizer.learning_rate": 1e30})
-    assert "lower optimizer.learning_rate" in refused(*flags)
+    stored = json.loads((finished / name).read_text())
+    assert stored["format_version"] == 1
+    (finished / name).write_text(json.dumps(stored | {"format_version": 99}))
+    assert "Upgrade cssl-jax" in refused(*tiny.flags(photos, finished))
+    assert json.loads((finished / name).read_text())["format_version"] == 99

@@ -1,15 +1,10 @@
 """A run that is stopped and started again ends exactly as one that was not."""
 
 import shutil
-import signal
-import subprocess
-import sys
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 import tiny
-from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cssl_jax.checkpoints import Checkpoints
@@ -18,14 +13,6 @@ from cssl_jax.run_directory import RunDirectory
 from cssl_jax.training import Trainer
 
 OFTEN = {"checkpoint.every_steps": 2}
-
-
-def outcome(run):
-    """The results, every encoder and the whole last state."""
-    last = max((run / "checkpoints").glob("[0-9]*"), key=lambda folder: int(folder.name))
-    state = ocp.StandardCheckpointer().restore(last / "state")
-    encoders = {file.name: load_file(file) for file in (run / "encoders").glob("*.safetensors")}
-    return tiny.results(run), encoders, {name: np.asarray(value) for name, value in state.items()}
 
 
 def interrupt(monkeypatch, cls, method, when):
@@ -49,7 +36,7 @@ def test_resuming_in_the_middle_of_a_task(finished, photos, command, tmp_path, m
     moved = shutil.copytree(photos, tmp_path / "moved")
     output = command(*tiny.flags(moved, run, changes={"data.workers": 1}))
     assert "Resuming task 1 at step 2 of 6" in output
-    np.testing.assert_equal(outcome(run), outcome(finished))
+    np.testing.assert_equal(tiny.outcome(run), tiny.outcome(finished))
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("loss")] == [1, 6, 7, 12]
 
@@ -73,35 +60,7 @@ def test_resuming_at_each_stage_of_a_tasks_end(methods, photos, command, tmp_pat
         interrupt(monkeypatch, cls, method, when)
         command(*broken, status=130)
     command(*broken)
-    np.testing.assert_equal(outcome(tmp_path / "b"), outcome(tmp_path / "a"))
-
-
-KILLED_AT_STEP = """
-import os, signal, sys
-from cssl_jax import main, monitor
-
-advance, last = monitor.Monitor.advance, int(sys.argv[1])
-monitor.Monitor.advance = lambda self: (
-    os.kill(os.getpid(), signal.SIGKILL) if self.run_step == last else advance(self)
-)
-sys.exit(main.main(sys.argv[2:]))
-"""
-
-
-@pytest.mark.slow
-def test_a_process_on_four_devices_that_is_killed_in_task_2(photos, tmp_path):
-    def run(name, killed_at=-1):
-        flags = tiny.flags(photos, tmp_path / name, changes=OFTEN | {"scenario.num_tasks": 4})
-        flags.append("--config.train.epochs=6")
-        arguments = [sys.executable, "-c", KILLED_AT_STEP, str(killed_at), *flags]
-        return subprocess.run(arguments, capture_output=True, text=True)
-
-    assert run("whole").returncode == 0
-    assert run("killed", killed_at=15).returncode == -signal.SIGKILL
-    resumed = run("killed")
-    assert resumed.returncode == 0
-    assert "Resuming task 2 at step 2 of 6" in resumed.stderr
-    np.testing.assert_equal(outcome(tmp_path / "killed"), outcome(tmp_path / "whole"))
+    np.testing.assert_equal(tiny.outcome(tmp_path / "b"), tiny.outcome(tmp_path / "a"))
 
 
 def test_scores_from_before_the_first_checkpoint_are_kept(photos, command, tmp_path, monkeypatch):

@@ -4,7 +4,9 @@ import json
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from PIL import Image
+from safetensors.numpy import load_file
 
 import cssl_jax
 from cssl_jax import parallel
@@ -134,3 +136,15 @@ def results(workdir):
 
 def contents(folder):
     return {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def last_state(run):
+    last = max((run / "checkpoints").glob("[0-9]*"), key=lambda folder: int(folder.name))
+    state = ocp.StandardCheckpointer().restore(last.resolve() / "state")
+    return {name: np.asarray(value) for name, value in state.items()}
+
+
+def outcome(run):
+    """The results, every encoder and the whole last state."""
+    encoders = {file.name: load_file(file) for file in (run / "encoders").glob("*.safetensors")}
+    return results(run), encoders, last_state(run)

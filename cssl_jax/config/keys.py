@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from cssl_jax import settings
+from cssl_jax import paths, settings
 from cssl_jax.config.plan import Plan, key_types
 from cssl_jax.errors import UserError, nearest
 from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
@@ -16,7 +15,7 @@ from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
 # Keys that do not bear on what is trained, and so may change while a run goes on.
 _FREE = (
     *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
-    *("train.log_every_steps", "checkpoint.", "evaluation."),
+    *("data.unreadable", "train.log_every_steps", "checkpoint.", "evaluation."),
 )
 _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 
@@ -32,7 +31,10 @@ def flatten(values: dict[str, Any]) -> dict[str, Any]:
 def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
     """The keys that affect the weights and differ, each with its old and its new value."""
     before, after = flatten(old.to_dict()), flatten(new.to_dict())
-    if len({Path(plan.encoder.init_from).expanduser().resolve() for plan in (old, new)}) == 1:
+    for values, plan in (before, old), (after, new):
+        for section in "objective", "strategy":
+            values[f"own {section}"] = plan.own_methods.get(section)
+    if len({paths.absolute(plan.encoder.init_from) for plan in (old, new)}) == 1:
         del before["encoder.init_from"]  # One path, however it is spelt.
     return {
         key: (value, after[key])

@@ -6,17 +6,17 @@ be the behaviour from before it existed.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from cssl_jax import parallel, settings
 from cssl_jax.checkpoints import CheckpointSettings
-from cssl_jax.config import names
+from cssl_jax.config import names, own_methods
 from cssl_jax.data.augment import Augment
-from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.scenarios import Scenario
+from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
+from cssl_jax.data.scenarios import Scenario, Task
 from cssl_jax.data.views import Views
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation.settings import EvaluationSettings
@@ -48,6 +48,22 @@ class Plan:
     checkpoint: CheckpointSettings
     objective_name: str
     strategy_name: str
+    # By section, a user's instances that replace the config's. A stored run has only their words.
+    own: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def own_methods(self) -> dict[str, str]:
+        return {section: own_methods.describe(method) for section, method in self.own.items()}
+
+    @property
+    def title(self) -> str:
+        named = {"objective": self.objective_name, "strategy": self.strategy_name}
+        own = {section: words.partition("(")[0] for section, words in self.own_methods.items()}
+        return ", ".join((named | own).values())
+
+    @property
+    def centre_views(self) -> Views:
+        return Views(self.data, self.augment)
 
     @property
     def evaluation_size(self) -> int:
@@ -56,8 +72,10 @@ class Plan:
     @functools.cached_property
     def learner(self) -> Learner:
         encoder = self.encoder.build(self.data.image_size)
-        views = Views(self.data, self.augment, self.objective.views)
-        return Learner(encoder, self.objective, self.strategy, self.optimizer, views)
+        own = {section: each for section, each in self.own.items() if not isinstance(each, str)}
+        objective, strategy = (own.get(section, getattr(self, section)) for section in _METHODS)
+        views = Views(self.data, self.augment, objective.views)
+        return Learner(encoder, objective, strategy, self.optimizer, views)
 
     def stages(self, held_out: Sequence[bool]) -> list[list[int]]:
         """The tasks that are trained together, in turn: one at a time, or all at once."""
@@ -68,7 +86,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The config with all its keys."""
-        values = dataclasses.asdict(self)
+        values = dataclasses.asdict(dataclasses.replace(self, own={}))
+        del values["own"]
         for section in _METHODS:
             values[section] = {"name": values.pop(f"{section}_name"), **values[section]}
         return values
@@ -85,12 +104,13 @@ def key_types(objective: str, strategy: str) -> dict[str, Any]:
     """The type of each top-level key."""
     types = settings.field_types(Plan)
     types["objective"], types["strategy"] = names.classes(objective, strategy)
-    return {key: hint for key, hint in types.items() if not key.endswith("_name")}
+    return {key: hint for key, hint in types.items() if not key.endswith(("_name", "own"))}
 
 
-def resolve(config: ConfigDict | dict[str, Any]) -> Plan:
-    plan = _typed(config)
-    _check_training(plan)
+def resolve(config: ConfigDict | dict[str, Any], own: Mapping[str, Any] | None = None) -> Plan:
+    plan = dataclasses.replace(_typed(config), own=own or {})
+    if not any(isinstance(method, str) for method in plan.own.values()):
+        _check_training(plan)
     _check_evaluation(plan)
     return plan
 
@@ -109,11 +129,19 @@ def _typed(config: ConfigDict | dict[str, Any]) -> Plan:
 
 def _check_training(plan: Plan) -> None:
     encoder, optimizer = plan.learner.encoder, plan.optimizer
-    if reason := plan.objective.refusal(encoder):
-        raise UserError(f"{plan.objective_name} cannot be used with {plan.encoder.name}: {reason}.")
-    if reason := plan.strategy.refusal(plan.objective, encoder):
+    objective, strategy = plan.learner.objective, plan.learner.strategy
+    objective_name, strategy_name = plan.title.split(", ")
+    if reason := objective.refusal(encoder):
+        raise UserError(f"{objective_name} cannot be used with {plan.encoder.name}: {reason}.")
+    wraps = {cls: kind for kinds in names.STRATEGIES.values() for kind, cls in kinds.items()}
+    if not isinstance(objective, wraps.get(type(strategy), Objective)):
         raise UserError(
-            f"{plan.strategy_name} cannot be used with {plan.objective_name} on "
+            f"The config's {strategy_name} cannot wrap {objective_name}. Choose another strategy, "
+            f"as in load_config('demo:{plan.objective_name},finetune')."
+        )
+    if reason := strategy.refusal(objective, encoder):
+        raise UserError(
+            f"{strategy_name} cannot be used with {objective_name} on "
             f"{plan.encoder.name}: {reason}. Change one of them."
         )
     if (frozen := optimizer.freeze_lowest + optimizer.freeze_deepest) > len(encoder.blocks):
@@ -126,14 +154,14 @@ def _check_training(plan: Plan) -> None:
 def _check_evaluation(plan: Plan) -> None:
     evaluation, encoder = plan.evaluation, plan.encoder.build(plan.evaluation_size)
     has_adapters, resized = (
-        isinstance(plan.strategy, GLAD),
+        isinstance(plan.learner.strategy, GLAD),
         plan.evaluation_size != plan.data.image_size,
     )
     attaches = evaluation.adapters_from >= 0
     if "attention" in evaluation.methods and not isinstance(encoder, Transformer):
         raise UserError(f"{plan.encoder.name} has no attention. Remove it from evaluation.methods.")
     if "head" in evaluation.methods and (
-        evaluation.transfer or not isinstance(plan.objective, Supervised)
+        evaluation.transfer or not isinstance(plan.learner.objective, Supervised)
     ):
         raise UserError(
             "Only a supervised run has heads, and only for its own tasks. "
@@ -145,6 +173,16 @@ def _check_evaluation(plan: Plan) -> None:
         raise UserError(
             "Adapters fit only the size they were trained at. Set evaluation.image_size=0."
         )
+
+
+def check_data(plan: Plan, dataset: Dataset, tasks: Sequence[Task]) -> None:
+    if plan.learner.objective.uses_labels and plan.train.epochs:
+        for i, task in enumerate(tasks):
+            if UNLABELLED in dataset.labels[task.train]:
+                raise UserError(
+                    f"{plan.title.split(', ')[0]} learns from labels, but task {i} ({task.name}) "
+                    "has images without one. Label them, or choose an objective such as moco."
+                )
 
 
 def check_devices(plan: Plan, *, training: bool) -> None:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from cssl_jax import paths
 from cssl_jax.config import keys
+from cssl_jax.config.plan import Plan
 from cssl_jax.data.dataset import digest
 
 _MAX_LENGTH = 120
@@ -16,11 +18,21 @@ def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
     """The config, the methods, the data's folder and the overrides that affect the weights."""
     parts = [stem, config.objective.name, config.strategy.name]
     if config.data.name == "folder" and config.data.path:
-        parts.append(Path(config.data.path).expanduser().resolve().name)
+        parts.append(paths.absolute(config.data.path).name)
     for key in sorted(key for key in overridden if not keys.is_free(key)):
         value = config[key]
         text = ",".join(map(str, value)) if isinstance(value, tuple) else value
         parts.append(f"{key}={Path(text) if key == 'encoder.init_from' else text}")
-    name = "-".join(parts)
+    return _safe("-".join(parts))
+
+
+def digest_name(plan: Plan) -> str:
+    """For a config made in Python: the methods, and a digest of what affects the weights."""
+    values = [f"{k}={v}" for k, v in keys.flatten(plan.to_dict()).items() if not keys.is_free(k)]
+    parts = [*values, Path(plan.data.path).name, *plan.own_methods.values()]
+    return _safe(f"{plan.title.replace(', ', '-')}-{digest(parts)[:8]}")
+
+
+def _safe(name: str) -> str:
     safe = re.sub(r"[^A-Za-z0-9_.,=+-]", "_", name)[:_MAX_LENGTH]
     return name if safe == name else f"{safe}-{digest([name])[:8]}"

@@ -1,17 +1,19 @@
 """Batches of canvases, read ahead by Grain's threads.
 
 A training batch is a function of (seed, task, step), so resuming needs no state of the loader.
+Each host reads only its share of a batch.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Self
 
 import grain
 import numpy as np
 from tqdm import tqdm
 
+from cssl_jax import parallel
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.cache import CanvasCache
 from cssl_jax.data.dataset import Dataset, DataSettings
@@ -39,7 +41,7 @@ class Loader:
 
     def shuffled(
         self, images: np.ndarray, batch_size: int, seeds: tuple[int, ...], steps: range
-    ) -> Iterator[Batch]:
+    ) -> Generator[Batch]:
         """The batches of the given steps, with the images in a new order in each epoch."""
         per_epoch = steps_per_epoch(len(images), batch_size)
 
@@ -65,12 +67,14 @@ class Loader:
             np.stack(canvases), np.array(aspects, np.float32), self.dataset.labels[indices]
         )
 
-    def _stream(self, steps: range, choose: Callable[[int], np.ndarray]) -> Iterator[Batch]:
+    def _stream(self, steps: range, choose: Callable[[int], np.ndarray]) -> Generator[Batch]:
         if not steps:
             return
         # Threads suffice: Pillow and the cache do their work without the interpreter's lock.
         options = grain.ReadOptions(self._workers, prefetch_buffer_size=self._workers)
         source = grain.MapDataset.range(steps.start, steps.stop, steps.step)
-        batches = source.map(lambda step: self.batch(choose(step))).to_iter_dataset(options)
+        batches = source.map(
+            lambda step: self.batch(parallel.host_share(choose(step)))
+        ).to_iter_dataset(options)
         with contextlib.closing(iter(batches)) as iterator:
             yield from iterator

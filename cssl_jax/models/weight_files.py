@@ -1,12 +1,15 @@
 """Weights in safetensors files, in PyTorch's names."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
@@ -15,27 +18,32 @@ from cssl_jax.errors import UserError
 from cssl_jax.models import torch_names
 from cssl_jax.models.model import Model
 
+_TYPES: dict[str, Any] = {"BOOL": "?", "U8": "u1", "I32": "<i4", "I64": "<i8", "BF16": jnp.bfloat16}
+_TYPES |= {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # What a classifier's file holds besides its encoder: the last layer, counters and constants.
 _NOT_ENCODER = re.compile(
     r"(fc|head)\..*|.*\.(num_batches_tracked|relative_position_index|attn_mask)"
 )
 
 
-def write(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    metadata = {"format_version": str(storage.FORMAT_VERSION)}
-    storage.write_bytes(path, safetensors.numpy.save(tensors, metadata))
+def to_bytes(tensors: dict[str, np.ndarray]) -> bytes:
+    return safetensors.numpy.save(tensors, {"format_version": str(storage.FORMAT_VERSION)})
 
 
-def read(path: Path) -> dict[str, np.ndarray]:
+def from_bytes(content: bytes, path: Path) -> dict[str, np.ndarray]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            version = (file.metadata() or {}).get("format_version", "")
-            storage.check_version(int(version) if version.isdecimal() else 0, path)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
+        views = safetensors.deserialize(content)
+        tensors = {
+            n: np.frombuffer(v["data"], _TYPES[v["dtype"]]).reshape(v["shape"]) for n, v in views
+        }
+    except (KeyError, safetensors.SafetensorError) as error:
         raise UserError(
             f"Cannot read {path} as safetensors: {error}. Restore or replace it."
         ) from error
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    version = (header.get("__metadata__") or {}).get("format_version", "")
+    storage.check_version(int(version) if version.isdecimal() else 0, path)
+    return tensors
 
 
 def encoder_from(module: nn.Module, tensors: Mapping[str, np.ndarray]) -> Model:

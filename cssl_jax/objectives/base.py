@@ -66,6 +66,10 @@ class Objective(abc.ABC):
         `key` is the same on every device. The output `features`, if any, are of `batch.views`.
         """
 
+    def forward(self, model: Model, terms: dict[str, Array], **outputs: Any) -> Forward:
+        """What `loss` returns, for a subclass outside this package."""
+        return Forward(model, terms, outputs)
+
     def update(self, state: Any, forward: Forward, model: Model, progress: Array) -> Any:
         """The next state, given the model after the optimiser's step and the task's share done."""
         return state

@@ -1,0 +1,129 @@
+"""Several hosts as one run: joining them, and letting the first act for all."""
+
+import hashlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from cssl_jax.errors import UserError, explain
+
+T = TypeVar("T")
+_SILENCE_SECONDS = 60  # A host that is silent for so long is lost, and the others end.
+_FAREWELL_SECONDS = 10
+_FIRST_PART, _LATER_PARTS = 1 << 12, 1 << 22  # In bytes. Each size is compiled once.
+
+
+def join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Joins the hosts that the flags or a launcher name. Without any, it opens no connection."""
+    launcher, options = _launcher(), dict[str, Any]()
+    if count is None and index is None and launcher == "ompi" and coordinator:
+        count, index = (int(os.environ[f"OMPI_COMM_WORLD_{key}"]) for key in ("SIZE", "RANK"))
+        options["local_device_ids"] = [int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"])]
+    if count is not None or index is not None or (coordinator and not launcher):
+        if not (coordinator and count is not None and index is not None and 0 <= index < count):
+            raise UserError(
+                "Give --coordinator=HOST:PORT, --num-hosts=N and --host-id=I together, with I from "
+                "0 to N - 1."
+            )
+        launcher = "deactivate"
+    if coordinator:
+        host, _, port = coordinator.rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise UserError(f"--coordinator is {coordinator}. Give host 0's address as HOST:PORT.")
+        if host in ("localhost", "127.0.0.1", "[::1]"):
+            options["coordinator_bind_address"] = coordinator
+    if not launcher:
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method=None if launcher == "tpu" else launcher,
+            heartbeat_timeout_seconds=_SILENCE_SECONDS,
+            **options,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"The hosts cannot be joined: {str(error).splitlines()[0]}\n"
+            "Give host 0's address as --coordinator=HOST:PORT."
+        ) from error
+
+
+def _launcher() -> str | None:
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:  # First: mpirun may run under SLURM.
+        return "ompi"
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return "slurm"
+    # JAX sets the first where it finds TPU chips. Notebook services set the second.
+    in_cloud = "TPU_ML_PLATFORM" in os.environ and "TPU_SKIP_MDS_QUERY" not in os.environ
+    return "tpu" if in_cloud or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") else None
+
+
+def are_several() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_first() -> bool:
+    return not are_several() or jax.process_index() == 0
+
+
+def leave(status: int) -> NoReturn:
+    """Ends this process. Python's own exit would wait minutes for a host that is lost."""
+    farewell = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if status != 1:
+        farewell.start()
+        farewell.join(_FAREWELL_SECONDS)
+    os._exit(status)
+
+
+def from_first(work: Callable[[], T]) -> T:
+    """Runs `work` on the first host, and gives every host its result: bytes, or JSON's types.
+
+    Every host must call it at the same point. They all get its error, if it has one.
+    """
+    if not are_several():
+        return work()
+    message = b""
+    if is_first():
+        try:
+            made = work()
+            message = b"B" + made if isinstance(made, bytes) else b"J" + json.dumps(made).encode()
+        except (UserError, OSError) as error:
+            message = b"E" + json.dumps(explain(error)).encode()
+    message = _broadcast(message)
+    content: Any = message[1:] if message[:1] == b"B" else json.loads(message[1:])
+    if message[:1] == b"E":
+        raise UserError(content)
+    return content
+
+
+def agree(text: str) -> bool:
+    """Whether every host has this same text."""
+    if not are_several():
+        return True
+    words = np.frombuffer(hashlib.sha256(text.encode(errors="replace")).digest(), np.uint32)
+    return bool((multihost_utils.process_allgather(words) == words).all())
+
+
+def _broadcast(message: bytes) -> bytes:
+    def part(content: bytes, size: int) -> bytes:
+        words = np.frombuffer(content.ljust(size, b"\0"), np.uint32)
+        return multihost_utils.broadcast_one_to_all(words).astype(np.uint32).tobytes()
+
+    message = len(message).to_bytes(8) + message
+    parts = [part(message[:_FIRST_PART], _FIRST_PART)]
+    end = 8 + int.from_bytes(parts[0][:8])
+    for start in range(_FIRST_PART, end, _LATER_PARTS):
+        parts.append(part(message[start : start + _LATER_PARTS], _LATER_PARTS))
+    return b"".join(parts)[8:end]

@@ -1,0 +1,84 @@
+"""Keeps a second process out of a directory, and lets one in when the first has died."""
+
+import contextlib
+import fcntl
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from cssl_jax import paths, storage
+from cssl_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+RENEW_SECONDS = 10.0
+_MISSED_RENEWALS = 3
+
+
+@contextlib.contextmanager
+def lock(directory: Path) -> Iterator[None]:
+    """The system's lock, which ends with its process. Where there is none, a lease."""
+    with contextlib.ExitStack() as held:
+        if paths.is_remote(directory) or not _flock(directory, held):
+            held.enter_context(_lease(directory))
+        yield
+
+
+def _flock(directory: Path, held: contextlib.ExitStack) -> bool:
+    directory.mkdir(parents=True, exist_ok=True)
+    file = held.enter_context((directory / ".lock").open("a"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _in_use(directory) from None
+    except OSError:
+        return False  # Some network file systems have no locks.
+    return True
+
+
+@contextlib.contextmanager
+def _lease(directory: Path) -> Iterator[None]:
+    """A file that its holder keeps changing. No two clocks have to agree."""
+    file, ended = directory / ".lease", threading.Event()
+
+    def read() -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return file.read_bytes()
+        return None
+
+    def renew() -> bytes:
+        storage.write_bytes(file, token := secrets.token_hex().encode())
+        return token
+
+    def keep() -> None:
+        while not ended.wait(RENEW_SECONDS):
+            with contextlib.suppress(Exception):  # The next renewal may get through.
+                renew()
+
+    if seen := read():
+        log.info("Waiting to see whether the process that last used %s is alive.", directory)
+        for _ in range(10 * _MISSED_RENEWALS):
+            time.sleep(RENEW_SECONDS / 10)
+            if (now := read()) is None:
+                break
+            if now != seen:
+                raise _in_use(directory)
+    token = renew()
+    time.sleep(RENEW_SECONDS / 10)  # Of two that start together, the later writer goes on.
+    if read() != token:
+        raise _in_use(directory)
+    keeper = threading.Thread(target=keep, daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        keeper.join()
+        file.unlink(missing_ok=True)
+
+
+def _in_use(directory: Path) -> UserError:
+    return UserError(f"Another process is using {directory}. Wait for it, or stop it.")
