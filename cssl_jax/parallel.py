@@ -35,7 +35,8 @@ def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Call
     mapped = jax.pmap(
         fn, AXIS, in_axes=(None, 0), out_axes=None, devices=used, donate_argnums=(0,) * donate
     )
-    everywhere, own = _everywhere(), len(used) // jax.process_count()
+    everywhere = _everywhere()
+    own = everywhere.num_devices
 
     def call(state: Any, batch: Any) -> T:
         shares = jax.tree.map(lambda x: x.reshape(own, -1, *x.shape[1:]), batch)
@@ -50,7 +51,9 @@ def replicate(tree: T) -> T:
 
 
 def _everywhere() -> jax.NamedSharding:
-    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices()), AXIS), jax.P())
+    """On each of this host's devices, which is where pmap leaves its result."""
+    own = [device for device in devices() if device.process_index == jax.process_index()]
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(own), AXIS), jax.P())
 
 
 def highest_of_hosts() -> Callable[[list[int]], Any]:

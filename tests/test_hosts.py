@@ -67,7 +67,7 @@ def start(tmp_path):
 
 def ended(children, status=0):
     outputs = [child.communicate(timeout=600)[0] for child in children]
-    assert [child.returncode for child in children] == [status] * len(children), outputs
+    assert [child.returncode for child in children] == [status] * len(children), "\n".join(outputs)
     return outputs
 
 

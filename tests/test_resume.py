@@ -2,6 +2,7 @@
 
 import shutil
 
+import kill_at_random
 import numpy as np
 import pytest
 import tiny
@@ -72,3 +73,8 @@ def test_scores_from_before_the_first_checkpoint_are_kept(photos, command, tmp_p
     assert "Before training" in command(
         *tiny.flags(photos, tmp_path, changes={"seed": 1}), status=130
     )
+
+
+@pytest.mark.slow
+def test_a_process_on_four_devices_that_is_killed_at_random(tmp_path):
+    assert "the same after 4 kills" in kill_at_random.survives("moco,augneg", 4, 0, tmp_path)

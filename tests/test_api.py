@@ -1,0 +1,102 @@
+"""The exported names, through the examples that the docs and the notebook give."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import load_file
+
+import cssl_jax
+from cssl_jax.run_directory import RunDirectory
+from cssl_jax.strategies.less_forget import LessForget
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Idle(cssl_jax.Strategy):
+    weight: float = 1.0
+
+
+def test_the_exported_names():
+    assert cssl_jax.__all__ == ["Objective", "Strategy", "load_config", "load_encoder", "run"]
+
+
+def test_run_does_what_the_command_does(finished, photos, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    results = cssl_jax.run(tiny.config(changes={"data.path": photos}))
+    [run] = (tmp_path / "runs").iterdir()
+    assert results == tiny.results(run) == tiny.results(finished)
+    assert "Final accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_instance_trains_as_its_name_does_and_the_run_opens_without_it(
+    photos, command, refused, tmp_path
+):
+    command(*tiny.flags(photos, tmp_path / "named", "moco,less_forget", {"strategy.weight": 3}))
+    config, run = tiny.config("moco,finetune", {"data.path": photos}), tmp_path / "own"
+    cssl_jax.run(config, run, strategy=LessForget(weight=3))
+    np.testing.assert_equal(tiny.outcome(run), tiny.outcome(tmp_path / "named"))
+
+    with pytest.raises(ValueError, match=r"weight=3\).* there, .*Idle\(weight=1.0\)' now"):
+        cssl_jax.run(config, run, strategy=Idle())
+    assert "own strategy" in refused(*tiny.flags(photos, run, "moco,finetune"))
+    command("evaluate", run, "--config.evaluation.knn_neighbors=3")
+    assert "moco, LessForget" in command("report", run, f"--out={tmp_path / 'report.html'}")
+    assert cssl_jax.load_encoder(run)([photos / "test/class0/0.png"]).shape == (1, 6)
+
+
+def test_methods_that_cannot_be_used(tmp_path):
+    class Mine(cssl_jax.Objective):
+        heads = loss = None
+
+    with pytest.raises(ValueError, match="an instance of a subclass of cssl_jax\\.Strategy"):
+        cssl_jax.run("demo", tmp_path, strategy=Idle)
+    with pytest.raises(ValueError, match="augneg cannot wrap Mine"):
+        cssl_jax.run("demo", tmp_path, objective=Mine())
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_examples_in_the_docs(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = tiny.config("moco,finetune", {"data.path": photos})
+    monkeypatch.setattr(cssl_jax, "load_config", lambda name: config)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), {"__name__": __name__})
+
+    plain, close = (
+        [load_file(f"runs/{name}/encoders/task-{task}.safetensors") for task in range(2)]
+        for name in ("plain", "stay-close")
+    )
+    np.testing.assert_allclose(plain[0]["conv1.weight"], close[0]["conv1.weight"], atol=1e-5)
+    assert abs(plain[1]["conv1.weight"] - close[1]["conv1.weight"]).max() > 1e-3
+    rotation = RunDirectory(Path("runs/rotation")).curves()["loss/rotation"]
+    assert rotation[1] == pytest.approx(np.log(4), abs=0.6)
+
+
+@pytest.mark.slow
+def test_the_notebook_at_a_tiny_size(photos, tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
+    changes = {key: str(value) for key, value in tiny.SETTINGS.items()}
+    del changes["evaluation.report"]
+    changes |= {"data.name": "folder", "data.path": str(photos), "scenario.class_order": "natural"}
+    shrink = f"""
+    from cssl_jax.config import keys
+    known = keys.flatten(config.to_dict())
+    keys.override(config, {{k: v for k, v in {changes!r}.items() if k in known}})
+    return config\n"""
+    [cell] = [cell for cell in notebook.cells if "\n    return config\n" in cell.source]
+    cell.source = cell.source.replace("\n    return config\n", shrink)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
+
+    printed = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert all(words in printed for words in ("moco, KeepDirections", "image/png", "(2, 6)"))
+    assert RunDirectory(tmp_path / "runs/augneg-moco-cifar100").is_finished
