@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from PIL import Image
 
-from cssl_jax.data import domain_lists
+from cssl_jax.data import domain_lists, sources
+from cssl_jax.data.dataset import DataSettings
 from cssl_jax.data.scenarios import Scenario
 from cssl_jax.errors import UserError
 
@@ -21,12 +23,12 @@ def root(tmp_path):
         for line in text.splitlines():
             file = tmp_path / line.rpartition(" ")[0]
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.touch()
+            Image.new("L", (1, 1), int(file.stem[-1]) * 30).save(file)
     return tmp_path
 
 
 def test_labels_come_from_the_lists_and_domains_in_the_order_given(root):
-    data = domain_lists.read(root, ["real", "painting"])
+    data = domain_lists.read(root, DataSettings(), ["real", "painting"])
     assert data.classes == ("axe", "bat", "The_Wall")
     found = [
         (task.name, data.labels[task.train].tolist(), data.labels[task.test].tolist())
@@ -46,10 +48,21 @@ def test_labels_come_from_the_lists_and_domains_in_the_order_given(root):
     ],
 )
 def test_a_list_is_the_same_however_it_was_saved(save, root):
-    clean = domain_lists.read(root)
+    clean = domain_lists.read(root, DataSettings())
     (root / "real_train.txt").write_bytes(save(LISTS["real_train"]))
     everything = np.arange(len(clean.labels))
-    assert domain_lists.read(root).fingerprint(everything) == clean.fingerprint(everything)
+    assert domain_lists.read(root, DataSettings()).fingerprint(everything) == clean.fingerprint(
+        everything
+    )
+
+
+def test_lists_are_found_in_the_folder_that_unpacking_adds(root):
+    inner = root / "unpacked"
+    entries = list(root.iterdir())
+    inner.mkdir()
+    for entry in entries:
+        entry.rename(inner / entry.name)
+    assert sources.read(DataSettings(path=str(root))).domain_names == ("painting", "real")
 
 
 @pytest.mark.parametrize(
@@ -67,4 +80,4 @@ def test_a_list_is_the_same_however_it_was_saved(save, root):
 def test_a_faulty_list(content, words, root):
     (root / "real_test.txt").write_bytes(content)
     with pytest.raises(UserError, match=words):
-        domain_lists.read(root)
+        domain_lists.read(root, DataSettings())

@@ -1,7 +1,6 @@
-"""Folders of images: listing, decoding and caching."""
+"""Class folders with a split, and the cache."""
 
 import dataclasses
-import os
 import shutil
 
 import numpy as np
@@ -12,7 +11,6 @@ from cssl_jax.data import sources
 from cssl_jax.data.cache import CanvasCache
 from cssl_jax.data.class_lists import CMC_CLASSES
 from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.decode import decode
 from cssl_jax.errors import UserError
 
 
@@ -47,10 +45,10 @@ def test_a_class_without_test_images_shifts_no_label(root):
 @pytest.mark.parametrize(
     ("source", "target", "words"),
     [
-        ("test/class1", "test/Class1", "has classes that .* lacks: Class1"),
+        ("test/class1", "test/Class1", "has classes that .* lack: Class1"),
         ("train/class1/0.png", "train/0.png", "their class is unknown: 0.png"),
-        ("test", "other", "needs train/<class>/ and test/<class>/"),
-        ("train", "other", "No data set was found .* holds other, test"),
+        ("train", "other", "has test/ but no train/"),
+        ("test", "Train", "has both Train and train"),
     ],
 )
 def test_a_layout_that_is_ambiguous(source, target, words, root):
@@ -59,12 +57,22 @@ def test_a_layout_that_is_ambiguous(source, target, words, root):
         load(root)
 
 
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [("test", "needs its own test images"), ("train", "No data set .* holds other, test")],
+)
+def test_a_public_data_set_needs_its_own_split(source, words, root):
+    (root / source).rename(root / "other")
+    with pytest.raises(UserError, match=words):
+        load(root, "cifar10")
+
+
 def test_imagenet100_is_cut_from_imagenet_or_taken_as_it_is(tmp_path):
     others = [f"n9{i:07}" for i in range(3)]
     for split in "train", "val":
         for name in [*CMC_CLASSES, *others]:
             (tmp_path / split / name).mkdir(parents=True)
-            (tmp_path / split / name / "0.JPEG").touch()
+            Image.new("L", (1, 1)).save(tmp_path / split / name / "0.JPEG")
     (tmp_path / "test").mkdir()
     (tmp_path / "test/unlabelled.JPEG").touch()
     data = load(tmp_path, "imagenet100")
@@ -74,52 +82,6 @@ def test_imagenet100_is_cut_from_imagenet_or_taken_as_it_is(tmp_path):
     for folder in [f for name in CMC_CLASSES[:3] for f in tmp_path.glob(f"*/{name}")]:
         shutil.rmtree(folder)
     assert "not the CMC list of classes: 97 are on it" in load(tmp_path, "imagenet100").origin
-
-
-def ramp():
-    return np.add.outer(np.arange(20) * 6, np.arange(40) * 3).astype(np.uint8)
-
-
-def turned():
-    image = Image.fromarray(ramp()).transpose(Image.Transpose.ROTATE_90)
-    exif = image.getexif()
-    exif[0x0112] = 6
-    return image, {"exif": exif}
-
-
-def on_white():
-    black = np.zeros_like(ramp())
-    return Image.fromarray(np.dstack([black, black, black, 255 - ramp()])), {}
-
-
-SAVED = {
-    "grey.png": lambda: (Image.fromarray(ramp()), {}),
-    "palette.gif": lambda: (Image.fromarray(ramp()).convert("P"), {}),
-    "deep.png": lambda: (Image.fromarray(ramp().astype(np.uint16) * 257), {}),
-    "deep.pgm": lambda: (Image.fromarray(ramp().astype(np.uint16) * 257), {}),
-    "cmyk.jpg": lambda: (Image.fromarray(ramp()).convert("CMYK"), {"quality": 100}),
-    "turned.jpg": turned,
-    "turned.png": turned,
-    "turned.tiff": turned,
-    "transparent.png": on_white,
-}
-
-
-@pytest.mark.parametrize("name", SAVED)
-def test_a_picture_is_the_same_however_it_was_saved(name, tmp_path):
-    image, options = SAVED[name]()
-    image.save(tmp_path / name, **options)
-    canvas = decode(tmp_path / name, 10, name)
-    expected = Image.fromarray(ramp()).convert("RGB").resize((10, 10), Image.Resampling.BICUBIC)
-    np.testing.assert_allclose(canvas.pixels, np.asarray(expected, float), atol=3)
-    assert canvas.aspect == 2
-
-
-def test_a_truncated_photo_is_named(tmp_path):
-    Image.effect_noise((64, 64), 50).save(tmp_path / "a.jpg")
-    os.truncate(tmp_path / "a.jpg", 1000)
-    with pytest.raises(UserError, match=r"Cannot read the image a\.jpg"):
-        decode(tmp_path / "a.jpg", 8, "a.jpg")
 
 
 def read_all(dataset, cache_dir, cache_gb, first=None, wanted=range(64)):

@@ -22,7 +22,7 @@ from cssl_jax.data.decode import Canvas
 
 log = logging.getLogger(__name__)
 
-_DECODER_VERSION = 2  # To be raised when `decode` gives other pixels.
+_DECODER_VERSION = 3  # To be raised when `decode` gives other pixels.
 _HEADER = struct.Struct("<fI")  # The aspect ratio, and a checksum that exposes a torn record.
 
 

@@ -56,16 +56,28 @@ class Dataset:
     name: Callable[[int], str] = "image {}".format  # For messages.
     notes: tuple[str, ...] = ()  # How the data were read, where there was a choice.
     faults: tuple[str, ...] = ()  # For each file that is left out, the reason.
+    ignored: tuple[str, ...] = ()  # The files among the images that are hidden or no images.
+    are_files: bool = False  # Whether `name` gives an image's path.
 
     def fingerprint(self, indices: np.ndarray) -> str:
         return digest(f"{self.identify(i)} {self.labels[i]}" for i in indices.tolist())
 
     def select(self, classes: Sequence[str]) -> Self:
         """Only the named classes, labelled in that order."""
-        relabel = np.full(len(self.classes) + 1, UNLABELLED, np.int32)
-        relabel[[self.classes.index(name) for name in classes]] = np.arange(len(classes))
-        relabelled = dataclasses.replace(self, classes=tuple(classes), labels=relabel[self.labels])
+        relabelled = self.relabelled(classes)
         return relabelled.subset(np.flatnonzero(relabelled.labels != UNLABELLED))
+
+    def without_empty_classes(self) -> Self:
+        used = self.classes_of(np.arange(len(self.labels)))
+        return self.relabelled([self.classes[label] for label in used])
+
+    def relabelled(self, classes: Sequence[str]) -> Self:
+        """With these classes in this order. The images of any others lose their labels."""
+        index = {name: label for label, name in enumerate(classes)}
+        # UNLABELLED is -1, and so picks the last entry.
+        table = [*(index.get(name, UNLABELLED) for name in self.classes), UNLABELLED]
+        labels = np.array(table, np.int32)[self.labels]
+        return dataclasses.replace(self, classes=tuple(classes), labels=labels)
 
     def subset(self, kept: np.ndarray) -> Self:
         return dataclasses.replace(

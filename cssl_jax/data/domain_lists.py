@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cssl_jax.data import text_files
 from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.files import Listing, natural
+from cssl_jax.data.files import Listing, as_stored, composed, natural
 from cssl_jax.errors import UserError, some
 
 MAX_LABEL = 99_999
@@ -62,13 +62,13 @@ def parse(file: Path) -> Iterator[Entry]:
                 f"{place}: expected `<path> <label>` with a label from 0 to {MAX_LABEL}, "
                 f"but found {line[:120]!r}."
             )
-        yield Entry(text_files.as_path(match["path"]), int(match["label"]), place)
+        yield Entry(as_stored(file.parent, match["path"]), int(match["label"]), place)
 
 
 def _class_folder(entry: Entry) -> str:
     """`dog` in `<domain>/dog/1.jpg`, or nothing if the images are not in class folders."""
     parts = entry.path.split("/")
-    return parts[-2] if len(parts) > 2 else ""
+    return composed(parts[-2]) if len(parts) > 2 else ""
 
 
 def _check_same_class(first: Entry, entry: Entry) -> None:

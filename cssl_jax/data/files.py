@@ -1,6 +1,7 @@
 """A data set made of image files, however they were listed."""
 
 import dataclasses
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -53,6 +54,7 @@ class Listing:
             domains=np.array(self.domains, np.int32) if domain_names else None,
             notes=tuple(self.notes),
             faults=tuple(faults.values()),
+            are_files=True,
         )
         return listed.subset(np.flatnonzero(digests)) if faults else listed
 
@@ -66,14 +68,27 @@ class Listing:
         if missing:
             raise UserError(
                 f"{len(missing):,} of {len(self.paths):,} images are missing from {self.root}: "
-                f"{some(missing, 3)}.\nUnpack or restore them there, or remove what names them."
+                f"{some(missing, 3)}.\nPaths start at that folder. Restore the images, or remove "
+                "what names them."
             )
         return digest(lines)
 
 
+def as_stored(root: Path, written: str) -> str:
+    """The file that a user's text names, though it has backslashes or accents in another form."""
+    if written.startswith('"') and written.endswith('"'):  # From Windows' "Copy as path".
+        written = written[1:-1]
+    path = os.path.normpath(written.replace("\\", "/"))
+    if paths.is_remote(root) or (path.isascii() and "\\" not in written):
+        return path
+    spellings = (path, written, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD")))
+    return next((each for each in spellings if os.path.lexists(root / each)), path)
+
+
 def composed(name: str) -> str:
-    """One spelling for accented letters, which macOS stores as two characters."""
-    return unicodedata.normalize("NFC", name)
+    """A name that can be printed, with one spelling for accents, which macOS stores apart."""
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text)
 
 
 def natural(name: str) -> tuple[list[str | int], str]:

@@ -2,51 +2,64 @@
 
 import concurrent.futures
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
-from cssl_jax.data import cache
+from cssl_jax.data import cache, decode
 from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.decode import decode
 from cssl_jax.errors import UserError
 
+Item, Result = TypeVar("Item"), TypeVar("Result")
 _AT_A_TIME = 1024
+_BLOCK = 1 << 24  # A larger file is not held in memory, since its header may refuse it.
 
 
 def inspect(
     root: Path, paths: Sequence[str], key: str, settings: DataSettings
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Each file's digest, and by index why a file cannot be used. `key` changes with any file."""
+    reasons = {}
 
-    def digest_all() -> np.ndarray:
-        digests = np.zeros(len(paths), np.uint64)
-        bar = tqdm(None, "Checking the images", len(paths), leave=False, disable=None, delay=2)
-        with bar, concurrent.futures.ThreadPoolExecutor(settings.workers) as pool:
-            for start in range(0, len(paths), _AT_A_TIME):
-                files = [root / path for path in paths[start : start + _AT_A_TIME]]
-                for i, (digest, _) in enumerate(pool.map(_examine, files), start):
-                    digests[i] = digest
-                    bar.update()
-        return digests
+    def examine(index: int) -> int:
+        try:
+            return _digest(root / paths[index])
+        except UserError as error:
+            reasons[index] = str(error)
+            return 0
 
-    digests, faults = cache.remember(f"{key}-digests", digest_all, settings), {}
-    for i in np.flatnonzero(digests == 0).tolist():  # Their fault may have passed.
-        digests[i], fault = _examine(root / paths[i])
-        if fault:
-            faults[i] = fault
-    return digests, faults
+    def digests_of(indices: Sequence[int]) -> np.ndarray:
+        found = in_threads(examine, indices, settings.workers, "Checking the images")
+        return np.array(list(found), np.uint64)
+
+    digests = cache.remember(f"{key}-digests", lambda: digests_of(range(len(paths))), settings)
+    remembered = [i for i in np.flatnonzero(digests == 0).tolist() if i not in reasons]
+    digests[remembered] = digests_of(remembered)  # Their fault may have passed.
+    return digests, dict(sorted(reasons.items()))
 
 
-def _examine(file: Path) -> tuple[int, str]:
+def in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int, title: str
+) -> Iterator[Result]:
+    bar = tqdm(None, title, len(items), leave=False, disable=None, delay=2)
+    with bar, concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        for start in range(0, len(items), _AT_A_TIME):
+            for result in pool.map(function, items[start : start + _AT_A_TIME]):
+                bar.update()
+                yield result
+
+
+def _digest(file: Path) -> int:
+    """Never 0, which stands for a file that cannot be used."""
     try:
-        decode(file, 8, str(file))
-    except UserError as error:
-        return 0, str(error)
-    with file.open("rb") as stream:
-        digest = hashlib.sha256()
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return int.from_bytes(digest.digest()[:8]) | 1, ""
+        with file.open("rb") as stream:
+            digest = hashlib.sha256(start := stream.read(_BLOCK))
+            decode.verify(start if len(start) < _BLOCK else file, str(file))
+            while block := stream.read(_BLOCK):
+                digest.update(block)
+    except OSError as error:
+        raise UserError(f"Cannot open {file}: {error.strerror or error}.") from error
+    return int.from_bytes(digest.digest()[:8]) | 1

@@ -1,21 +1,16 @@
 """A CSV file that lists images: a path, and optionally a label, a task and a split."""
 
-import os
-import posixpath
-import unicodedata
-from collections.abc import Iterable, Sequence
+import collections
+import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from cssl_jax import paths
-from cssl_jax.data import tables, text_files, walking
+from cssl_jax.data import splits, tables, walking
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.files import Listing, composed, natural
-from cssl_jax.data.holding_out import hold_out
+from cssl_jax.data.files import Listing, as_stored, composed, natural
 from cssl_jax.errors import UserError, some
 
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 _COLUMNS = {
     "path": ("path", "file", "filename", "filepath", "image", "imagepath", "imgpath"),
     "label": ("label", "labels", "class", "classname", "category"),
@@ -29,7 +24,7 @@ class Entry(NamedTuple):
     path: str
     label: str  # Empty for none, as is the task.
     task: str
-    split: str  # `train`, or one of `TEST_NAMES`.
+    split: str  # `train`, or one of `splits.TEST_NAMES`.
 
 
 def is_manifest(name: str) -> bool:
@@ -38,14 +33,20 @@ def is_manifest(name: str) -> bool:
 
 def read(file: Path, settings: DataSettings) -> Dataset:
     listing = Listing(file.parent)
-    entries = parse(file, listing.notes)
+    listed = parse(file, listing.notes)
+    entries = [entry for entry in listed if not walking.is_clutter(entry.path)]
+    ignored = tuple(entry.path for entry in listed if walking.is_clutter(entry.path))
+    if not any(entry.split == "train" for entry in entries):
+        raise UserError(
+            f"{file} has no image whose split is train. Mark those to train on, or remove the "
+            "column split, and some of each class are held out."
+        )
     if settings.labels == "none":
         entries = [entry._replace(label="") for entry in entries]
-    held = [name for name in TEST_NAMES if any(e.split == name and e.label for e in entries)]
-    test = choose_test(held, settings, listing.notes)
     if idle := sum(entry.split != "train" and not entry.label for entry in entries):
-        listing.notes.append(f"{idle:,} images are not used: they are for testing, with no label.")
-    entries = [e for e in entries if e.split == "train" or (e.split == test and e.label)]
+        listing.notes.append(f"Images for testing that have no label are not used ({idle:,}).")
+    tests = _test_splits(entries, settings, listing.notes)
+    entries = [e for e in entries if e.split == "train" or (e.label and e.split == tests[e.task])]
     classes = _numbered(entry.label for entry in entries)
     tasks = _numbered(entry.task for entry in entries)
 
@@ -55,9 +56,10 @@ def read(file: Path, settings: DataSettings) -> Dataset:
 
     for entry in sorted(entries, key=place):
         label, task = classes.get(entry.label, UNLABELLED), tasks.get(entry.task, 0)
-        listing.add([_as_stored(listing.root, entry.path)], label, entry.split != "train", task)
+        listing.add([entry.path], label, entry.split != "train", task)
     dataset = listing.dataset(list(classes), f"the manifest {file}", settings, list(tasks))
-    return dataset if test else hold_out(dataset, settings.test_fraction)
+    dataset = dataclasses.replace(dataset.without_empty_classes(), ignored=ignored)
+    return splits.hold_out(dataset, settings.test_fraction, [tasks.get(task, 0) for task in tests])
 
 
 def parse(file: Path, notes: list[str]) -> list[Entry]:
@@ -66,19 +68,12 @@ def parse(file: Path, notes: list[str]) -> list[Entry]:
         raise UserError(f"{file} lists no images. Add a row for each, below the header.")
     entries, lines, spellings = [], dict[str, int](), dict[tuple[str, str], str]()
     for line, row in rows:
-        place, label = f"{file}, line {line}", composed(row.get("label", ""))
-        entry = Entry(
-            posixpath.normpath(text_files.as_path(row["path"])),
-            "" if label in _MISSING else label,
-            composed(row.get("task", "")),
-            row.get("split", "").lower().replace("training", "train") or "train",
-        )
+        place = f"{file}, line {line}"
+        entry = _entry(file.parent, row, place)
         # A split may be left out for an image without a label, which can only be trained on.
         for column in columns:
             if not row[column] and column != "label" and (column != "split" or entry.label):
                 raise UserError(f"{place}, has no {column}. Fill it in, or remove the row.")
-        if entry.split not in ("train", *TEST_NAMES):
-            raise UserError(f"{place}: the split is {row['split']!r}. Write train, val or test.")
         if lines.setdefault(entry.path, line) != line:
             raise UserError(
                 f"{place}, lists {entry.path} again, after line {lines[entry.path]}. Keep one."
@@ -95,23 +90,27 @@ def parse(file: Path, notes: list[str]) -> list[Entry]:
     return entries
 
 
-def choose_test(present: Sequence[str], settings: DataSettings, notes: list[str]) -> str | None:
-    """The split to score on, of those `present`, which are in the order of `TEST_NAMES`."""
-    wanted = settings.test_split
-    matches = [name for name in present if name.lower() == (wanted or present[0]).lower()]
-    if len(matches) > 1:
-        raise UserError(f"The data have both {matches[0]} and {matches[1]}. Keep one.")
-    if wanted and not matches:
-        raise UserError(
-            f"data.test_split is {wanted}, but the labelled splits to score on are: "
-            f"{some(present) or 'none'}. Name one of them, or leave it empty."
-        )
-    if len(present) > 1 and not wanted:
-        notes.append(
-            f"{present[0]} is scored, and {some(present[1:])} is not used. To score on that, pass "
-            f"--config.data.test_split={present[1]}."
-        )
-    return matches[0] if matches else None
+def _entry(root: Path, row: dict[str, str], place: str) -> Entry:
+    label, task = composed(row.get("label", "")), composed(row.get("task", ""))
+    split = row.get("split", "").lower()
+    if not split or split in splits.TRAIN_NAMES:
+        split = "train"
+    elif split not in splits.TEST_NAMES:
+        raise UserError(f"{place}: the split is {row['split']!r}. Write train, val or test.")
+    return Entry(as_stored(root, row["path"]), "" if label in _MISSING else label, task, split)
+
+
+def _test_splits(entries: list[Entry], settings: DataSettings, notes: list[str]) -> dict[str, str]:
+    """The split to score on, for each task that has one. No task's rows decide for another."""
+    present, chosen, told = collections.defaultdict(set), {}, list[str]()
+    for entry in entries:
+        if entry.label:
+            present[entry.task].add(entry.split)
+    for task, own in present.items():
+        if name := splits.choose_test([n for n in splits.TEST_NAMES if n in own], settings, told):
+            chosen[task] = name
+    notes += dict.fromkeys(told)
+    return chosen
 
 
 def _numbered(names: Iterable[str]) -> dict[str, int]:
@@ -120,12 +119,4 @@ def _numbered(names: Iterable[str]) -> dict[str, int]:
 
 def _loosely(name: str) -> str:
     """What stays of a name that a spreadsheet or a typist has respelt: `Cat`, or `1.0`."""
-    return name.casefold().removesuffix(".0")
-
-
-def _as_stored(root: Path, path: str) -> str:
-    """The path, or where only that exists, its spelling with the accents stored the other way."""
-    if path.isascii() or paths.is_remote(root):
-        return path
-    spellings = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
-    return next((each for each in (path, *spellings) if os.path.lexists(root / each)), path)
+    return name.casefold().removesuffix(".0") or name

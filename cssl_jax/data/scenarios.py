@@ -147,9 +147,7 @@ class Scenario:
             for group in np.array_split(classes, self._count(len(classes), "classes"))
         ]
 
-    def _at_random(
-        self, seed: int, train: np.ndarray, test: np.ndarray
-    ) -> list[Part]:
+    def _at_random(self, seed: int, train: np.ndarray, test: np.ndarray) -> list[Part]:
         shuffled = generator(Purpose.PARTITION, seed).permutation(train)
         shares = np.array_split(shuffled, self._count(len(train), "training images"))
         return [(f"part {i}", np.sort(share), test) for i, share in enumerate(shares)]
@@ -176,9 +174,7 @@ def _split(dataset: Dataset, validation: float, by_domain: bool) -> tuple[np.nda
     return train[~held], train[held]
 
 
-def _by_domain(
-    dataset: Dataset, train: np.ndarray, test: np.ndarray
-) -> list[Part]:
+def _by_domain(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[Part]:
     if dataset.domains is None:
         raise UserError(
             f"scenario.kind is domain, but there are no domains in {dataset.origin}.\n"

@@ -111,25 +111,36 @@ def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key
         raise UserError(f"{key} is {root}, which {fault}.\n{_remedy(name, key)}")
     if folder := torchvision_files.find(name, root):
         return torchvision_files.read(name, folder)
-    if domain_lists.domains_in(root) and not folders.has_split(root):
-        return domain_lists.read(root, settings, domains)
-    if stream:
-        return streams.read(root, settings)
+    top = Folder(root)
+    has_split = folders.train_folder(top, settings) is not None
     prepared = [tfds_records.find(each, root) for each in _tfds_names(name, domains)]
-    if all(prepared) and not folders.has_split(root):
+    if all(prepared) and not has_split:
         return _read_tfds([folder for folder in prepared if folder], settings, domains)
-    # A public data set's figures hold only for its own split.
-    if not (Folder(root).has_images() if name == "folder" else folders.has_split(root)):
+    for level in [top] if stream else folders.levels(top, settings):
+        if domain_lists.domains_in(level.path) and not folders.train_folder(level, settings):
+            return domain_lists.read(level.path, settings, domains)
+    if stream:
+        return streams.read(top, settings)
+    if not (top.has_images() if name == "folder" else has_split):
         held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
         raise UserError(
             f"No data set was found in {root}, which holds {held}.\n{_remedy(name, key)}"
         )
-    if (inner := folders.unwrapped(root)) != root:
-        return _from_path(dataclasses.replace(settings, path=str(inner)), domains, stream, key)
-    if name != "folder":
-        settings = dataclasses.replace(settings, test_fraction=0)
-    cut = name == "imagenet100" and set(CMC_CLASSES) <= set(folders.class_names(root))
-    return folders.read(root, settings, CMC_CLASSES if cut else ())
+    return folders.read(top, settings) if name == "folder" else _public_folders(top, settings, key)
+
+
+def _public_folders(top: Folder, settings: DataSettings, key: str) -> Dataset:
+    """Nothing is held out, since a public data set's figures hold only for its own split."""
+    train = folders.train_folder(top, settings)
+    names = {folder.name for folder in train.folders()} if train else set()
+    only = CMC_CLASSES if settings.name == "imagenet100" and names >= set(CMC_CLASSES) else ()
+    dataset = folders.read(top, dataclasses.replace(settings, test_fraction=0), only)
+    if not dataset.is_test.any():
+        raise UserError(
+            f"{settings.name} needs its own test images, and {top.path} has none in class folders."
+            f"\n{_remedy(settings.name, key)}"
+        )
+    return dataset
 
 
 def _from_tfds_home(settings: DataSettings, domains: Sequence[str], key: str) -> Dataset:

@@ -11,6 +11,7 @@ from cssl_jax.data import text_files
 from cssl_jax.errors import UserError, some
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _TITLE_ROWS = 20  # So many may stand above the header.
 Row = tuple[int, list[str]]  # A line's number, and its cells.
 
@@ -23,19 +24,7 @@ def read(
     `columns` gives the headings that each goes by. The first column is required.
     """
     text = text_files.read(file, notes)
-    required = next(iter(columns.values()))
-    headers = [
-        (line, -len(cells), delimiter, cells)
-        for delimiter in _DELIMITERS
-        for line, cells in itertools.islice(_rows(file, text, delimiter, False), _TITLE_ROWS + 1)
-        if any(_heading(cell) in required for cell in cells)
-    ]
-    if not headers:
-        raise UserError(
-            f"{file} has no header. Its first row must name the columns, as in "
-            f"{','.join(columns)}. Only {required[0]} is required."
-        )
-    header_line, _, delimiter, header = min(headers, key=lambda found: found[:2])
+    header_line, delimiter, header = _header(file, text, columns)
     places = _places(file, header, columns)
     if unknown := [cell for i, cell in enumerate(header) if cell and i not in places.values()]:
         notes.append(
@@ -43,8 +32,9 @@ def read(
             f"Those that are read are headed {', '.join(columns)}."
         )
     rows = []
-    for line, cells in _rows(file, text, delimiter, True):
-        if line <= header_line or cells == header:
+    for line, cells in _rows(file, text, delimiter, header_line):
+        is_blank = not "".join(cells).strip(_DELIMITERS)
+        if cells == header or is_blank:
             continue
         if any(cells[len(header) :]):
             raise UserError(
@@ -56,17 +46,40 @@ def read(
     return list(places), rows
 
 
-def _rows(file: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]:
-    stream = io.StringIO(text, newline=None)
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=strict)
+def _header(
+    file: Path, text: str, columns: Mapping[str, Sequence[str]]
+) -> tuple[int, str, list[str]]:
+    """The line, delimiter and cells of the first row among those that name the most columns."""
+    required, known = next(iter(columns.values())), set(itertools.chain(*columns.values()))
+    candidates = [
+        (-len(known & headings), line, -len(cells), delimiter, cells)
+        for delimiter in _DELIMITERS
+        for line, cells in itertools.islice(_rows(file, text, delimiter), _TITLE_ROWS + 1)
+        if (headings := set(map(_heading, cells))).intersection(required)
+    ]
+    if not candidates:
+        raise UserError(
+            f"{file} has no header. Its first row must name the columns, as in "
+            f"{','.join(columns)}. Only {required[0]} is required."
+        )
+    _, line, _, delimiter, cells = min(candidates)
+    # Programs write a single column without quotes around its commas or semicolons.
+    return line, delimiter if len(cells) > 1 else _NO_DELIMITER, cells
+
+
+def _rows(file: Path, text: str, delimiter: str, header_line: int = 0) -> Iterator[Row]:
+    """The rows below the header. Until that is found, faulty quotes are no error."""
+    lines = itertools.islice(io.StringIO(text, newline=""), header_line, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=header_line > 0)
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
-                yield reader.line_num, cells
+                yield header_line + reader.line_num, cells
     except csv.Error as error:
-        if strict:
+        if header_line:
             raise UserError(
-                f"{file}, line {reader.line_num}: {error}. Look for a stray quote up to there."
+                f"{file} is no valid CSV at line {header_line + reader.line_num}. "
+                "Look for a stray quote up to there."
             ) from error
 
 

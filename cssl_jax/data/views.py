@@ -37,6 +37,7 @@ class Views:
 
         def crop(image: Array, aspect: Array) -> Array:
             shape = side * self.data.test_crop * jnp.minimum(jnp.stack([aspect, 1 / aspect]), 1)
+            shape = jnp.maximum(shape, 0.01)  # In float32 a thinner box could hold no pixel.
             box = jnp.concatenate([(side - shape) / 2, shape])
             return image_ops.resized_crop(image, box, self.data.image_size)
 
