@@ -56,7 +56,8 @@ def test_a_list_is_the_same_however_it_was_saved(save, root):
     )
 
 
-def test_lists_are_found_in_the_folder_that_unpacking_adds(root):
+def test_lists_are_found_in_any_case_and_in_the_folder_that_unpacking_adds(root):
+    (root / "real_train.txt").rename(root / "real_Train.TXT")
     inner = root / "unpacked"
     entries = list(root.iterdir())
     inner.mkdir()

@@ -97,6 +97,8 @@ def test_a_column_that_is_not_read_is_told(manifest):
         ('path,label\n"x/1.png,cat\nx/3.png,cat\n', "stray quote"),
         ("path\nx/1.png\n./x/1.png\n", "line 3, lists x/1.png again, after line 2"),
         ("path,label\nx/1.png,cat\nx/3.png,Cat\n", "label 'Cat', and an earlier one 'cat'"),
+        ("path,label\nx/1.png,1\nx/3.png,１.00\n", "and an earlier one '1'"),
+        ("path,label\nx/1.png,1\nTotal,1\n", "missing .*: Total"),
         ("file,image\nx/1.png,a\n", "both 'file' and 'image' could be the path"),
         ("path\n1.png\nx/3.png\n", "1 of 2 images are missing .*: 1.png"),
         (b"PK\3\4\0\0\xff", "Save it as UTF-8"),

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from cssl_jax.data import text_files
 from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.files import Listing, as_stored, composed, natural
+from cssl_jax.data.walking import Folder
 from cssl_jax.errors import UserError, some
 
 MAX_LABEL = 99_999
+_LIST = re.compile(r"(.+)_(train|test)\.txt", re.IGNORECASE)
 _LINE = re.compile(r"(?P<path>.*\S)\s+(?P<label>[0-9]{1,9})")
 
 
@@ -24,13 +26,12 @@ class Entry(NamedTuple):
 
 
 def domains_in(root: Path) -> list[str]:
-    lists = (file.name for file in root.glob("*_train.txt") if not file.name.startswith("."))
-    return sorted((name.removesuffix("_train.txt") for name in lists), key=natural)
+    return sorted((domain for domain, split in _lists(root) if split == "train"), key=natural)
 
 
 def read(root: Path, settings: DataSettings, domains: Sequence[str] = ()) -> Dataset:
     """The named domains in that order, or all in natural order."""
-    present = domains_in(root)
+    present, lists = domains_in(root), _lists(root)
     if missing := [name for name in domains if name not in present]:
         raise UserError(
             f"{root} has no {missing[0]}_train.txt. Its domains are {some(present, 10)}.\n"
@@ -40,7 +41,7 @@ def read(root: Path, settings: DataSettings, domains: Sequence[str] = ()) -> Dat
     listing, first_of_class = Listing(root), dict[int, Entry]()
     for index, domain in enumerate(domains):
         for split in "train", "test":
-            for entry in parse(root / f"{domain}_{split}.txt"):
+            for entry in parse(root / lists.get((domain, split), f"{domain}_{split}.txt")):
                 _check_same_class(first_of_class.setdefault(entry.label, entry), entry)
                 listing.add([entry.path], entry.label, split == "test", index)
     origin = f"the list files of {root}"
@@ -63,6 +64,12 @@ def parse(file: Path) -> Iterator[Entry]:
                 f"but found {line[:120]!r}."
             )
         yield Entry(as_stored(file.parent, match["path"]), int(match["label"]), place)
+
+
+def _lists(root: Path) -> dict[tuple[str, str], str]:
+    """The file's name for each domain and split, in whatever case its ending is."""
+    matches = (_LIST.fullmatch(name) for name in Folder(root).files())
+    return {(match[1], match[2].lower()): match[0] for match in matches if match}
 
 
 def _class_folder(entry: Entry) -> str:

@@ -13,7 +13,8 @@ from cssl_jax.data import cache, decode
 from cssl_jax.data.dataset import DataSettings
 from cssl_jax.errors import UserError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _AT_A_TIME = 1024
 _BLOCK = 1 << 24  # A larger file is not held in memory, since its header may refuse it.
 

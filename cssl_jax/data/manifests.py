@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -119,4 +121,4 @@ def _numbered(names: Iterable[str]) -> dict[str, int]:
 
 def _loosely(name: str) -> str:
     """What stays of a name that a spreadsheet or a typist has respelt: `Cat`, or `1.0`."""
-    return name.casefold().removesuffix(".0") or name
+    return re.sub(r"(?<=.)\.0*$", "", unicodedata.normalize("NFKC", name).casefold())
