@@ -1,0 +1,64 @@
+"""A run's encoder as a file for PyTorch, and the lines that load it there."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from cssl_jax import paths, storage
+from cssl_jax.data.preprocessing import Preprocessing
+from cssl_jax.models import torch_code, torch_names
+from cssl_jax.stored import StoredEncoder, check_out
+
+_IMPORTS = [
+    "from operator import methodcaller",
+    "from PIL import ImageOps",
+    "from safetensors.torch import load_file",
+    "from torchvision import transforms",
+]
+_LOAD = """\
+model.load_state_dict(load_file({file!a}), strict=True)
+model.eval()
+preprocess = transforms.Compose([
+    ImageOps.exif_transpose,
+    methodcaller('convert', 'RGB'),
+    transforms.Resize({resize}, transforms.InterpolationMode.BICUBIC),
+    transforms.CenterCrop({crop}),
+    transforms.ToTensor(),
+    transforms.Normalize({mean}, {std}),
+])
+# features = model(preprocess(PIL.Image.open(path))[None])"""
+
+
+def export(run: Path, out: Path, task: int | None) -> str:
+    """Writes the encoder to `out`, and returns Python that defines `model` and `preprocess`."""
+    stored = StoredEncoder.choose(run, task)
+    model, out = stored.model(), check_out(out, ".safetensors")
+    tensors = torch_names.to_torch(model, "encoder")
+    for name in [name for name in tensors if name.endswith(".running_mean")]:
+        # PyTorch's state dicts have this counter, though only a cumulative average reads it.
+        tensors[name.replace("running_mean", "num_batches_tracked")] = np.zeros((), np.int64)
+    preprocessing = dataclasses.asdict(Preprocessing.of(stored.plan.data))
+    architecture = dataclasses.asdict(stored.plan.encoder.with_sizes())
+    del architecture["init_from"]  # It may be a private path.
+    record = {
+        "format_version": storage.FORMAT_VERSION,
+        "task": stored.task,
+        "encoder": architecture,
+        "preprocessing": preprocessing,
+    }
+    metadata = {"format": "pt"} | {key: json.dumps(value) for key, value in record.items()}
+    storage.write_bytes(out, safetensors.numpy.save(tensors, metadata))
+
+    remarks, file = [f"# {stored.about}"], str(paths.absolute(out))
+    if stored.has_adapters:
+        remarks.append("# GLAD's adapters are left out: these are the weights that tasks share.")
+    if paths.is_remote(out):
+        remarks.append(f"# First copy {file!a} to the working directory.")
+        file = out.name
+    code = torch_code.build(model.modules["encoder"])
+    imports = sorted(_IMPORTS + code.imports, key=str.lower)
+    load = _LOAD.format(file=file, **preprocessing)
+    return "\n".join([*remarks, *imports, "", *code.lines, load])
