@@ -29,7 +29,8 @@ preprocess = transforms.Compose([
     transforms.ToTensor(),
     transforms.Normalize({mean}, {std}),
 ])
-# features = model(preprocess(PIL.Image.open(path))[None])"""
+# features = model(preprocess(PIL.Image.open(path))[None])
+# Unlike embed, this ignores colour profiles and transparency, and clips 16-bit images."""
 
 
 def export(run: Path, out: Path, task: int | None) -> str:
