@@ -3,7 +3,7 @@
     python -m cssl_jax.main --config=configs/folder.py --config.data.path=photos/
 
 `photos/` holds images, with or without class folders and a split, or is a CSV manifest. Labels
-only cut the tasks and score the encoder. See docs/data.md, which has larger settings for a GPU.
+only cut the tasks and score the encoder. See docs/own-data.md.
 """
 
 from ml_collections import ConfigDict

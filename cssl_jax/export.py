@@ -13,24 +13,34 @@ from cssl_jax.models import torch_code, torch_names
 from cssl_jax.stored import StoredEncoder, check_out
 
 _IMPORTS = [
-    "from operator import methodcaller",
-    "from PIL import ImageOps",
+    "from contextlib import suppress",
+    "from io import BytesIO",
+    "from PIL import Image, ImageCms, ImageOps",
     "from safetensors.torch import load_file",
     "from torchvision import transforms",
 ]
 _LOAD = """\
 model.load_state_dict(load_file({file!a}), strict=True)
 model.eval()
+
+def as_shown(image):  # Upright, on white, and in sRGB. A 16-bit image must be made 8-bit first.
+    icc, image = image.info.get('icc_profile'), ImageOps.exif_transpose(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image.convert('RGBA'))
+    if icc and b'sRGB' not in icc.replace(b'\\0', b''):
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile('sRGB')
+            image = ImageCms.profileToProfile(image, BytesIO(icc), srgb, outputMode='RGB')
+    return image.convert('RGB')
+
 preprocess = transforms.Compose([
-    ImageOps.exif_transpose,
-    methodcaller('convert', 'RGB'),
+    as_shown,
     transforms.Resize({resize}, transforms.InterpolationMode.BICUBIC),
     transforms.CenterCrop({crop}),
     transforms.ToTensor(),
     transforms.Normalize({mean}, {std}),
 ])
-# features = model(preprocess(PIL.Image.open(path))[None])
-# Unlike embed, this ignores colour profiles and transparency, and clips 16-bit images."""
+# features = model(preprocess(Image.open(path))[None])"""
 
 
 def export(run: Path, out: Path, task: int | None) -> str:

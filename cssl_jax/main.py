@@ -1,4 +1,4 @@
-"""The command: flags and subcommands, nothing else."""
+"""The command: its subcommands, and their exit statuses."""
 
 import argparse
 import signal
@@ -11,15 +11,23 @@ from typing import Any
 
 import jax
 
-from cssl_jax import __version__, console, experiment, hosts, paths
+from cssl_jax import (
+    __version__,
+    check_data,
+    console,
+    embedding,
+    experiment,
+    export,
+    flags,
+    hosts,
+    paths,
+)
 from cssl_jax.config import files, keys
 from cssl_jax.config.plan import resolve
 from cssl_jax.config.run_names import run_name
-from cssl_jax.errors import UserError, explain, nearest
+from cssl_jax.errors import UserError, explain
+from cssl_jax.flags import Overrides
 from cssl_jax.run_directory import RunDirectory
-
-_OVERRIDES = "Any config key is set with --config.KEY=VALUE, such as --config.%s."
-Overrides = dict[str, str]
 
 
 class _Terminated(KeyboardInterrupt):
@@ -46,14 +54,16 @@ def _terminate(number: int, frame: Any) -> None:
 
 def _run(argv: Sequence[str]) -> int:
     try:
-        flags, overrides = _split_overrides(argv)
-        arguments = _parse(flags)
-        console.show(arguments.command(arguments, overrides))
+        arguments, overrides = flags.parse(argv, files.shipped(), __version__)
+        console.show(_COMMANDS[arguments.command](arguments, overrides))
     except (UserError, OSError) as error:
         print(f"Error: {explain(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as stop:
-        print("\nStopped. The same command goes on from the last checkpoint.", file=sys.stderr)
+        print(
+            "\nStopped. For a run, the same command goes on from its last checkpoint.",
+            file=sys.stderr,
+        )
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     except Exception as error:
         if not hosts.are_several():
@@ -83,74 +93,44 @@ def _evaluate(arguments: argparse.Namespace, overrides: Overrides) -> str:
     return experiment.evaluate(_open(arguments.run), overrides, baseline)
 
 
+def _embed(arguments: argparse.Namespace, overrides: Overrides) -> str:
+    run, images, out = map(paths.locate, (arguments.run, arguments.images, arguments.out))
+    return embedding.embed(run, images, out, arguments.task, arguments.adapters)
+
+
+def _export(arguments: argparse.Namespace, overrides: Overrides) -> str:
+    return export.export(paths.locate(arguments.run), paths.locate(arguments.out), arguments.task)
+
+
+def _report(arguments: argparse.Namespace, overrides: Overrides) -> str:
+    from cssl_jax.report import command  # Matplotlib is slow to import.
+
+    runs = [paths.locate(run) for run in arguments.runs]
+    return command.write(runs, paths.locate(arguments.out), arguments.figures)
+
+
+def _check_data(arguments: argparse.Namespace, overrides: Overrides) -> str:
+    config = files.load_config(arguments.config)
+    keys.override(config, overrides | {"data.path": arguments.path})
+    text, would_start = check_data.check(resolve(config))
+    if not would_start:
+        console.show(text)
+        raise UserError("These data cannot be trained on as they are, for the reason above.")
+    return text
+
+
 def _open(path: str | Path) -> RunDirectory:
     return RunDirectory(paths.locate(path))
 
 
-def _parse(flags: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("cssl-jax", description="Continual self-supervised learning.")
-    parser.add_argument("--version", action="version", version=f"cssl-jax {__version__}")
-    commands = parser.add_subparsers(required=True, title="commands")
-
-    about = "start or resume a run (the default command)"
-    train = commands.add_parser(
-        "train",
-        help=about,
-        description=about,
-        epilog=_OVERRIDES % "train.epochs=10",
-        allow_abbrev=False,
-    )
-    train.add_argument(
-        "--config",
-        required=True,
-        metavar="FILE[:OBJECTIVE,STRATEGY]",
-        help=f"a config file, or one of {', '.join(files.shipped())}",
-    )
-    train.add_argument("--workdir", help="the run's directory (default: under runs/)")
-    train.set_defaults(command=_train)
-
-    about = "score a run's stored encoders in another way, and add that to its results"
-    epilog = _OVERRIDES % "evaluation.label_fraction=0.1"
-    evaluate = commands.add_parser(
-        "evaluate", help=about, description=about, epilog=epilog, allow_abbrev=False
-    )
-    evaluate.add_argument("run", help="the run's directory")
-    evaluate.add_argument(
-        "--baseline",
-        metavar="RUN",
-        help="a fine-tuning run to measure plasticity against",
-    )
-    evaluate.set_defaults(command=_evaluate)
-    for parser_ in train, evaluate:
-        group = parser_.add_argument_group("several hosts, where no launcher names them")
-        group.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address")
-        group.add_argument("--num-hosts", type=int, metavar="N")
-        group.add_argument("--host-id", type=int, metavar="I", help="this host's number, from 0")
-
-    if not flags or (flags[0].startswith("-") and flags[0] not in ("-h", "--help", "--version")):
-        flags = ["train", *flags]
-    arguments, unknown = parser.parse_known_args(flags)
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        guess = nearest(name, ["--workdir", "--baseline", f"--config.{name.lstrip('-')}"])
-        raise UserError(f"{unknown[0]} is not understood. Did you mean {guess}? See --help.")
-    return arguments
-
-
-def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Takes out `--config.KEY=VALUE` and `--config.KEY VALUE`."""
-    flags, overrides, rest = [], {}, list(argv)
-    while rest:
-        flag = rest.pop(0)
-        if not flag.startswith("--config."):
-            flags.append(flag)
-            continue
-        key, equals, value = flag.removeprefix("--config.").partition("=")
-        if not equals and (not rest or rest[0].startswith("--")):
-            raise UserError(f"{flag} needs a value: write {flag}=VALUE.")
-        overrides[key] = value if equals else rest.pop(0)
-    return flags, overrides
-
+_COMMANDS = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "embed": _embed,
+    "export": _export,
+    "report": _report,
+    "check-data": _check_data,
+}
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -27,7 +27,7 @@ class StoredEncoder:
         """The encoder after `task`, or by default the latest."""
         run = RunDirectory(paths.locate(path))
         plan, ends = run.plan(), [stage[-1] for stage in run.stages()]
-        stored = [each for each in (None, *ends) if run.encoder_file(each).exists()]
+        stored = [each for each in (None, *ends) if run.has_encoder(each)]
         if not stored:
             raise UserError(f"{run.path} has no encoder yet. Train it first.")
         if task is None:
@@ -50,7 +50,11 @@ class StoredEncoder:
 
     @property
     def has_adapters(self) -> bool:
-        return isinstance(self.plan.strategy, GLAD) and self.task is not None
+        return (
+            isinstance(self.plan.strategy, GLAD)
+            and "strategy" not in self.plan.own
+            and self.task is not None
+        )
 
     def model(self, adapters: bool = False) -> Model:
         if adapters and not self.has_adapters:

@@ -26,7 +26,7 @@ from cssl_jax.learner import Learner
 from cssl_jax.monitor import Monitor
 
 sys.modules["tensorboard.compat.notf"] = sys  # Keeps TensorBoard from importing TensorFlow.
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader  # noqa: E402
 
 # A place, and up to which of its calls is drawn.
 PLACES = {

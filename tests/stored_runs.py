@@ -7,6 +7,7 @@ import numpy as np
 import tiny
 from PIL import Image
 
+from cssl_jax import admission
 from cssl_jax.config.plan import resolve
 from cssl_jax.data import sources
 from cssl_jax.models.model import Model
@@ -18,7 +19,9 @@ def write_run(path, photos, changes=None, methods="moco,augneg", stored=(None, 0
     plan = resolve(tiny.config(methods, {"data.path": photos, **(changes or {})}))
     dataset = sources.load(plan.data, plan.scenario.domains)
     run = RunDirectory(path)
-    run.prepare(plan, dataset, plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation))
+    admission.prepare(
+        run, plan, dataset, plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
+    )
     start = Model().add("encoder", plan.learner.encoder, jax.random.key(0))
     rng, models = np.random.default_rng(0), {}
 

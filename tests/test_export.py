@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import safetensors
 import tiny
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 from stored_runs import noise, write_run
 
 from cssl_jax import pretrained
@@ -48,6 +48,12 @@ def pictures(tmp_path_factory):
         noise(23, 50).convert(mode).save(folder / name)
     for width, height in (5, 3), (19, 19), (700, 9), (640, 480):
         noise(width, height).save(folder / f"{width}.png")
+    noise(30, 20).convert("RGBA").rotate(30).save(folder / "transparent.png")
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    noise(30, 20).save(folder / "srgb.jpg", icc_profile=srgb)
+    # Red and green change places, and the name goes.
+    odd = srgb.replace(b"rXYZ", b"____").replace(b"gXYZ", b"rXYZ").replace(b"____", b"gXYZ")
+    noise(30, 20).save(folder / "profile.jpg", icc_profile=odd.replace(b"R\0G", b"G\0R"))
     return folder
 
 
@@ -64,7 +70,7 @@ def test_the_printed_lines_give_the_features_of_embed(name, photos, pictures, tm
     views = torch.stack([defined["preprocess"](Image.open(path)) for path in ours["paths"]])
     with torch.no_grad():
         theirs = defined["model"](views).numpy()
-    assert theirs.shape == ours["features"].shape and len(theirs) == 15
+    assert theirs.shape == ours["features"].shape and len(theirs) == 18
     assert theirs.std(axis=0).max() > 0.01  # So the bound below tells images apart.
     np.testing.assert_allclose(ours["features"], theirs, rtol=0, atol=1e-4)
     with safetensors.safe_open(tmp_path / AWKWARD, "numpy") as file:
@@ -117,7 +123,7 @@ def test_all_that_is_printed_is_python_and_a_path_stays_text(photos, tmp_path, m
     text = export(run, AWKWARD, None)
     nodes = list(ast.walk(ast.parse(text)))
     assert str(tmp_path / AWKWARD) in [n.value for n in nodes if isinstance(n, ast.Constant)]
-    assigned = {n.targets[0].id for n in nodes if isinstance(n, ast.Assign)}
+    assigned = {n.targets[0].id for n in ast.parse(text).body if isinstance(n, ast.Assign)}
     assert assigned == {"model", "preprocess"}
     assert text.isascii() and "adapters are left out" in text and "has not finished" in text
 

@@ -31,7 +31,7 @@ def find(path: Path, notes: list[str]) -> list[Path]:
         raise UserError(f"{path} does not exist. {remedy}")
     if manifests.is_manifest(path.name):
         entries, root = manifests.parse(path, notes), path.parent
-        return [root / manifests._as_stored(root, entry.path) for entry in entries]
+        return [root / manifests.as_stored(root, entry.path) for entry in entries]
     return [path]
 
 
