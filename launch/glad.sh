@@ -6,21 +6,14 @@
 #
 # The flags --config.* go to all three runs. Started again, it skips what is finished.
 set -euo pipefail
-
-usage() {
-  sed -n '2,7s/^# \{0,1\}//p' "$0" >&2
-  echo "Error: $*" >&2
-  exit 2
-}
+# shellcheck source=launch/commands.sh
+source "$(dirname "$0")/commands.sh"
 
 run() {
-  local line=("$(dirname "$0")/local.sh" "$@" ${overrides[@]+"${overrides[@]}"})
-  printf '%q ' "${line[@]}"
-  echo
-  [[ -n $dry_run ]] || "${line[@]}"
+  cssl_jax "$@" ${overrides[@]+"${overrides[@]}"}
 }
 
-objective='' out=runs/glad dry_run='' overrides=()
+objective='' out=runs/glad overrides=()
 for argument in "$@"; do
   case $argument in
     supervised | simmim | mae) objective=$argument ;;

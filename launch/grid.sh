@@ -6,19 +6,8 @@
 # The variables CIFAR100, CIFAR10, STL10, IMAGENET100 and DOMAINNET may name the data's folders.
 # Tables share their runs. What is finished is not done again, and what was stopped resumes.
 set -euo pipefail
-
-usage() {
-  sed -n '2,7s/^# \{0,1\}//p' "$0" >&2
-  echo "Error: $*" >&2
-  exit 2
-}
-
-cssl_jax() {
-  local line=("$(dirname "$0")/local.sh" "$@")
-  printf '%q ' "${line[@]}"
-  echo
-  [[ -n $dry_run ]] || "${line[@]}"
-}
+# shellcheck source=launch/commands.sh
+source "$(dirname "$0")/commands.sh"
 
 # train CONFIG METHODS [KEY=VALUE...] leaves the run's directory in $run.
 train() {
@@ -171,7 +160,7 @@ table_12() {
   done
 }
 
-table='' seeds=0,1,2 out=runs/augneg dry_run='' overrides=()
+table='' seeds=0,1,2 out=runs/augneg overrides=()
 for argument in "$@"; do
   case $argument in
     --seeds=*) seeds=${argument#*=} ;;
