@@ -23,7 +23,11 @@ esac
 
 @pytest.fixture
 def home(tmp_path):
-    home, root = tmp_path / "a home", Path(__file__).parents[1]
+    return copy_launchers(tmp_path / "a home")
+
+
+def copy_launchers(home):
+    root = Path(__file__).parents[1]
     shutil.copytree(root / "launch", home / "launch")
     for name in "pyproject.toml", "constraints.txt":
         shutil.copy(root / name, home)
