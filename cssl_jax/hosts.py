@@ -56,6 +56,8 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
             f"The hosts cannot be joined: {str(error).splitlines()[0]}\n"
             "Give host 0's address as --coordinator=HOST:PORT."
         ) from error
+    if jax.default_backend() == "cpu":  # Code from that cache hangs in the CPU's collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _launcher() -> str | None:

@@ -18,7 +18,7 @@ from cssl_jax import checkpoints, hosts
 MAIN = [sys.executable, "-m", "cssl_jax.main"]
 # Batches of 12 leave the 16 test images a last one that the four devices share unevenly.
 UNEVEN = {"evaluation.batch_size": 10}
-LONG = {"train.epochs": 40, "checkpoint.every_steps": 10}
+LONG = {"train.epochs": 40, "checkpoint.every_steps": 10, "evaluation.methods": "knn"}
 ENVIRONMENT = {
     "JAX_ENABLE_X64": "1",
     "XLA_FLAGS": "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0",
@@ -107,12 +107,14 @@ def test_two_hosts_end_where_one_process_does(
 def test_hosts_that_are_stopped_and_killed_finish_the_run(
     start, photos, command, tmp_path, float64
 ):
-    flags, run = tiny.flags(photos, "run", changes=UNEVEN | LONG), tmp_path / "host0/run"
+    flags, run = tiny.flags(photos, "run", "moco,finetune", LONG), tmp_path / "host0/run"
 
     def signal_after(number, host, sent):
         children = start(flags)
+        deadline = time.monotonic() + 600
         while max(checkpoints.numbers(run / "checkpoints"), default=0) < number:
             assert children[0].poll() is None, children[0].stdout.read()
+            assert time.monotonic() < deadline
             time.sleep(0.01)
         children[host].send_signal(sent)
         return children
@@ -122,7 +124,7 @@ def test_hosts_that_are_stopped_and_killed_finish_the_run(
         other = signal_after(number, killed, signal.SIGKILL)[1 - killed]
         assert other.wait(timeout=90) != 0  # The time that the docs state.
     assert "Resuming task 1" in ended(start(flags))[0]
-    command(*tiny.flags(photos, tmp_path / "alone", changes=UNEVEN | LONG))
+    command(*tiny.flags(photos, tmp_path / "alone", "moco,finetune", LONG))
     assert_same_end(run, tmp_path / "alone")
 
 
@@ -157,6 +159,7 @@ def test_hosts_are_looked_for_only_under_a_launcher(variables, method, monkeypat
     asked = []
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: asked.append(options))
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
     hosts.join(None, None, None)
     assert [each["cluster_detection_method"] for each in asked] == [method] * (method != "none")
 

@@ -3,6 +3,8 @@
 That takes TensorFlow, so it runs in a process of its own, which cannot hold the accelerator.
 """
 
+import contextlib
+import fcntl
 import importlib.util
 import logging
 import os
@@ -64,7 +66,11 @@ def prepare(name: str, download: bool) -> Path:
         )
     log.info("Preparing %s in %s. This happens once.", name, builder.data_dir)
     quiet = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "3"}
-    child = subprocess.run([sys.executable, "-m", __name__, name], env=os.environ | quiet)
+    home().mkdir(parents=True, exist_ok=True)
+    with (home() / ".cssl-jax.lock").open("a") as lock:
+        with contextlib.suppress(OSError):  # A job's processes take turns, and the first does it.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        child = subprocess.run([sys.executable, "-m", __name__, name], env=os.environ | quiet)
     if child.returncode:
         raise UserError(f"TFDS could not prepare {name}, for the reason above. Run again to retry.")
     return Path(builder.data_dir)
