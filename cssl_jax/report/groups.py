@@ -1,0 +1,174 @@
+"""The runs of a report, and which of them are seeds of one experiment."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from cssl_jax.config import keys
+from cssl_jax.config.plan import Plan
+from cssl_jax.run_directory import RunDirectory
+
+Entry = dict[str, Any]  # An evaluation in `results.json`.
+
+# Where runs differ in these a label says so, even if their methods already tell them apart.
+_HEADLINE = ("data.name", "scenario.num_tasks", "scenario.held_out", "encoder.name", "train.epochs")
+
+
+class Run:
+    """A run's files, read once, since it may still be training."""
+
+    def __init__(self, directory: RunDirectory, name: str) -> None:
+        self.directory, self.name = directory, name
+        self.plan = directory.plan()
+        self.title = _title(self.plan)
+        self.config = keys.flatten(self.plan.to_dict())
+        self.tasks, self.stages = directory.tasks(), directory.stages()
+        self.is_finished = directory.is_finished
+        self.results = directory.results()
+
+    @property
+    def start(self) -> str:
+        return "pretrained" if self.plan.encoder.init_from else "untrained"
+
+    @property
+    def times(self) -> list[str]:
+        """Words for each encoder: the first, and then the one after each stage."""
+        after = ["trained jointly" if s[1:] else f"after task {s[0]}" for s in self.stages]
+        return [self.start, *after]
+
+    def entry(self, settings: dict[str, Any]) -> Entry | None:
+        name = self.results.find(settings)
+        return self.results.evaluations[name] if name else None
+
+    def final_entry(self, settings: dict[str, Any]) -> Entry | None:
+        """None unless the run is finished and its last encoder has been scored."""
+        entry = self.entry(settings)
+        is_final = entry and self.is_finished and len(entry["rows"]) == len(self.stages)
+        return entry if is_final else None
+
+    def feature(self, measure: str, time: int) -> float | None:
+        """A measure of the features of the encoder at `times[time]`."""
+        stored = self.results.content.get("features") or {}
+        rows = [stored.get("untrained"), *(stored.get("trained") or [])]
+        return (rows[time] or {}).get(measure) if time < len(rows) else None
+
+    def stored_encoders(self) -> list[tuple[int | None, str]]:
+        """The task after which each was stored, and the words for that time."""
+        tasks = [None, *(stage[-1] for stage in self.stages)]
+        pairs = zip(tasks, self.times, strict=True)
+        return [pair for pair in pairs if self.directory.encoder_file(pair[0]).exists()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    label: str
+    runs: Sequence[Run]
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.is_finished]
+
+    @property
+    def example(self) -> Run:
+        """The run that stands for the group in what cannot be averaged."""
+        return (self.finished or self.runs)[0]
+
+    @property
+    def task_names(self) -> list[str]:
+        names = zip(*([task["name"] for task in run.tasks] for run in self.runs), strict=True)
+        return [each[0] if len(set(each)) == 1 else "(differs by seed)" for each in names]
+
+
+def read(directories: Sequence[RunDirectory]) -> list[Run]:
+    """Each run is named after its directory, or its whole path where that is not enough."""
+    names = [each.path.name or str(each.path) for each in directories]
+    return [
+        Run(each, name if names.count(name) == 1 else str(each.path))
+        for each, name in zip(directories, names, strict=True)
+    ]
+
+
+def group(runs: Sequence[Run]) -> list[Group]:
+    sets: list[list[Run]] = []
+    for run in runs:
+        own = next((s for s in sets if all(_are_seeds(run, other) for other in s)), None)
+        if own:
+            own.append(run)
+        else:
+            sets.append([run])
+    return [Group(*pair) for pair in zip(_labels([s[0] for s in sets]), sets, strict=True)]
+
+
+def differing_keys(a: Run, b: Run) -> set[str]:
+    return keys.differences(a.plan, b.plan).keys() - {"seed"}
+
+
+def evaluations(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
+    """The settings of each evaluation, by name. In two runs, one name can mean other settings."""
+    by_name: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    for run in runs:
+        for name, entry in run.results.evaluations.items():
+            if not any(entry["settings"] in known for known in by_name.values()):
+                by_name[name].append(entry["settings"])
+    named = {}
+    for name, variants in by_name.items():
+        for own in variants:
+            telling = [f"{k}={v}" for k, v in own.items() if any(o.get(k) != v for o in variants)]
+            named[f"{name} ({', '.join(telling)})" if telling else name] = own
+    return named
+
+
+def _title(plan: Plan) -> str:
+    return f"{plan.objective_name}, {plan.strategy_name}"
+
+
+def _are_seeds(a: Run, b: Run) -> bool:
+    """A second run of one seed is no further sample, so it starts a group of its own."""
+    alike = a.title == b.title and not differing_keys(a, b)
+    return alike and a.plan.seed != b.plan.seed and _have_same_data(a, b)
+
+
+def _have_same_data(a: Run, b: Run) -> bool:
+    if a.tasks == b.tasks:
+        return True
+    # Where the seed cuts the tasks, each seed has other fingerprints.
+    is_cut_by_seed = all(_is_cut_by_seed(run) for run in (a, b))
+    return is_cut_by_seed and a.plan.seed != b.plan.seed and _outline(a) == _outline(b)
+
+
+def _is_cut_by_seed(run: Run) -> bool:
+    scenario = run.plan.scenario
+    at_random = all(task["name"].startswith("part ") for task in run.tasks)  # Also under `auto`.
+    return at_random or scenario.class_order == "seeded" or scenario.fraction < 1
+
+
+def _outline(run: Run) -> tuple:
+    """What is known of a run's data that no seed changes."""
+    scenario = run.plan.scenario
+    counted = (
+        [] if scenario.skipped else ["test_images"] + ["train_images"] * (scenario.fraction == 1)
+    )
+    counts = [sum(task[key] for task in run.tasks) for key in counted]
+    return run.plan.data.path, len(run.tasks), counts
+
+
+def _labels(runs: Sequence[Run]) -> list[str]:
+    telling: set[str] = set()
+    for a, b in itertools.combinations(runs, 2):
+        differing = differing_keys(a, b)
+        if "encoder.name" in differing:  # A name brings its sizes.
+            differing = {k for k in differing if k == "encoder.name" or "encoder." not in k}
+        # Methods bring their recipes, whose keys would swamp the label.
+        telling |= differing if a.title == b.title else differing.intersection(_HEADLINE)
+        if a.plan.data.path != b.plan.data.path and not _have_same_data(a, b):
+            telling.add("data.path")
+    labels = []
+    for run in runs:
+        own = [f"{key}={value}" for key, value in run.config.items() if key in telling]
+        labels.append(f"{run.title} ({', '.join(own)})" if own else run.title)
+    return [
+        label if labels.count(label) == 1 else f"{label} [{run.name}]"
+        for label, run in zip(labels, runs, strict=True)
+    ]

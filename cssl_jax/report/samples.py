@@ -1,0 +1,136 @@
+"""Sheets of images: a run's augmented views, and its encoder's nearest neighbours."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cssl_jax import parallel
+from cssl_jax.data.batch import Batch
+from cssl_jax.data.dataset import UNLABELLED, Dataset
+from cssl_jax.data.loader import Loader
+from cssl_jax.data.scenarios import Task
+from cssl_jax.data.shuffling import sample
+from cssl_jax.data.views import Views
+from cssl_jax.errors import UserError
+from cssl_jax.evaluation import features
+from cssl_jax.report.groups import Run
+
+Data = tuple[Dataset, list[Task]]
+
+_ROWS, _COLUMNS = 6, 8  # The columns are those after the image itself.
+_SEARCHED, _SEARCHED_IF_LARGE, _LARGE = 1024, 256, 64
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray  # uint8 [size, size, 3]
+    caption: str = ""
+    is_right: bool | None = None  # Whether a neighbour has the same label, where both have one.
+
+
+class Sheet(NamedTuple):
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Picture]]
+    about: str
+
+
+def sheets(run: Run, data: Data | None) -> tuple[dict[str, Sheet], list[str]]:
+    """`views` and `neighbours`, and sentences on what is missing from them."""
+    # A report downloads nothing, and leaves the cache to training.
+    settings = dataclasses.replace(run.plan.data, download=False, cache_gb=0)
+    made: dict[str, Sheet] = {}
+    notes: list[str] = []
+    try:
+        dataset, tasks = data or run.directory.data(dataclasses.replace(run.plan, data=settings))
+        if gone := [str(i) for i, task in enumerate(tasks) if not len(task.train)]:
+            notes.append(f"No images are shown of the tasks that are gone: {', '.join(gone)}.")
+        if tasks := [task for task in tasks if len(task.train)]:
+            with Loader(dataset, settings) as loader:
+                made["views"] = _views(run, loader, tasks)
+                if run.stored_encoders():
+                    made["neighbours"] = _neighbours(run, loader, tasks)
+    except (UserError, OSError) as error:
+        missing = "Nearest neighbours" if made else "Augmented views and nearest neighbours"
+        notes.append(f"{missing} are left out: {str(error).splitlines()[0]}")
+    return made, notes
+
+
+def _views(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
+    images, count = _from_each([task.train for task in tasks]), run.plan.objective.views
+    draws = [_pixels(run, loader, images, seed) for seed in range(-(-_COLUMNS // count))]
+    views = np.concatenate([draw[1:] for draw in draws])[:_COLUMNS]
+    rows = [
+        [Picture(draws[0][0, i], _class(loader.dataset, image)), *map(Picture, views[:, i])]
+        for i, image in enumerate(images)
+    ]
+    columns = [f"view {chr(ord('a') + i % count)}" for i in range(_COLUMNS)]
+    about = "Training images, and random views of them as training makes them, before any masking."
+    return Sheet(["image", *columns], rows, about)
+
+
+def _neighbours(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
+    plan, dataset = run.plan, loader.dataset
+    queries = _from_each([task.test if len(task.test) else task.train for task in tasks])
+    limit = _SEARCHED_IF_LARGE if plan.data.image_size > _LARGE else _SEARCHED
+    pool = sample(np.concatenate([task.train for task in tasks]), limit)
+    images = np.concatenate([queries, np.setdiff1d(pool, queries)])
+
+    task, time = run.stored_encoders()[-1]
+    encoder = run.directory.encoder(task, plan.data.image_size)
+    # With the arguments that scoring uses, this is already compiled when a run ends.
+    views, size = Views(plan.data, plan.augment), plan.evaluation.batch_size
+    found = features.extract(encoder, views, loader, images, size)
+    found /= np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
+    similarity = found[: len(queries)] @ found.T
+    np.fill_diagonal(similarity, np.inf)  # Each row starts with its own image.
+    chosen = images[np.argsort(-similarity, axis=1, kind="stable")[:, : 1 + _COLUMNS]]
+
+    pixels = iter(_pixels(run, loader, chosen.ravel(), seed=0)[0])
+    rows = []
+    for line, labels in zip(chosen, dataset.labels[chosen].tolist(), strict=True):
+        marks = [None if UNLABELLED in (labels[0], n) else n == labels[0] for n in labels[1:]]
+        pairs = zip(line, [None, *marks], strict=True)
+        rows.append([Picture(next(pixels), _class(dataset, i), mark) for i, mark in pairs])
+    about = (
+        f"The nearest in a sample of {len(images):,} images, by the cosine of the encoder's "
+        f"features ({time})."
+    )
+    if any(picture.is_right is not None for row in rows for picture in row):
+        about += " A blue bar marks the image's own class."
+    return Sheet(["image", *map(str, range(1, chosen.shape[1]))], rows, about)
+
+
+def _from_each(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """A few different images, spread evenly over the tasks."""
+    owners = np.arange(_ROWS) * len(parts) // _ROWS
+    chosen = [sample(parts[owner], _ROWS).take(i, mode="wrap") for i, owner in enumerate(owners)]
+    return np.array(list(dict.fromkeys(chosen)))
+
+
+def _class(dataset: Dataset, image: int) -> str:
+    label = dataset.labels[image]
+    return "" if label == UNLABELLED else dataset.classes[label]
+
+
+def _pixels(run: Run, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
+    """uint8 [view, image, size, size, 3]: the central view, and then the random ones."""
+    plan, devices = run.plan, tuple(parallel.devices())
+    compiled = _compiled(Views(plan.data, plan.augment, plan.objective.views), devices)
+    batches = loader.in_order(images, _ROWS + -_ROWS % len(devices))
+    parts = [np.asarray(compiled(np.uint32(seed), batch)) for batch in batches]
+    return np.concatenate(parts, axis=1)[:, : len(images)]
+
+
+@functools.lru_cache(maxsize=4)
+def _compiled(views: Views, devices: tuple) -> Callable[[np.uint32, Batch], Array]:
+    def show(seed: Array, batch: Batch) -> Array:
+        made = views.centre(batch).views, views.augment(batch, jax.random.key(seed)).views
+        pixels = jnp.concatenate(made) * jnp.array(views.data.std) + jnp.array(views.data.mean)
+        return parallel.gather(jnp.round(255 * pixels.clip(0, 1)).astype(jnp.uint8))
+
+    return parallel.across_devices(show)
