@@ -47,8 +47,9 @@ def accuracy_matrix(matrix: Matrix) -> Figure:
         axes.set_xticks([0], [label(matrix.names[0], 24)])
     else:
         axes.set(xticks=range(0, tasks, -(-tasks // 20)), xlabel="Scored task")
+    is_dark = np.asarray(image.norm(values)) > 0.6
     for t, i in np.argwhere(np.isfinite(values) & is_small):
-        colour = "white" if image.norm(values[t, i]) > 0.6 else "black"
+        colour = "white" if is_dark[t, i] else "black"
         axes.text(i, t, f"{values[t, i]:.1f}", ha="center", va="center", color=colour)
     return figure
 
@@ -61,13 +62,13 @@ def task_curves(matrix: Matrix) -> Figure:
     times, handles = np.arange(len(matrix.times)), []
     for i, name in enumerate(matrix.names):
         values, deviations = _arrays([row[i] for row in matrix.cells])
-        colour = f"C{i}" if count <= NAMED_TASKS else scale.cmap(scale.norm(i))
+        colour = f"C{i}" if count <= NAMED_TASKS else scale.cmap(i / (count - 1))
         known = np.isfinite(values)
         after = known & [matrix.is_transfer or i in trained for trained in matrix.trained]
-        axes.plot(times[known], values[known], ":", marker=".", color=colour, linewidth=0.9)
         text = label(name if matrix.is_transfer else f"{i}: {name}", 46)
+        [dots] = axes.plot(times[known], values[known], ".:", color=colour, lw=0.9, label=text)
         [line] = axes.plot(times[after], values[after], "o-", color=colour, label=text)
-        handles += [line] * bool(known.any())
+        handles += [line if after.any() else dots] * bool(known.any())
         if count <= NAMED_TASKS:
             _band(axes, times[known], values[known], deviations[known], colour)
         else:
@@ -146,7 +147,8 @@ def attention(run: Run, entry: Entry) -> Figure:
         rows = zip(run.times, [table["untrained"], *table["trained"]], strict=False)
         scored = [(time, row) for time, row in rows if any(row)]
         chosen, handles = scored[:2] + scored[2:][-1:], []
-        for (time, row), colour in zip(chosen, ["0.6", "C1", "C0"][-len(chosen) :], strict=True):
+        for time, row in chosen:
+            colour = "C0" if time == chosen[-1][0] else "0.6" if time == run.start else "C1"
             # A Swin's blocks differ in their number of heads.
             blocks = [np.mean(each, axis=0) for each in zip(*filter(None, row), strict=True)]
             handles += axes.plot([heads.mean() for heads in blocks], color=colour, label=time)
@@ -160,7 +162,8 @@ def attention(run: Run, entry: Entry) -> Figure:
 
 def sheet(sheet: Sheet) -> Figure:
     columns, rows, pitch = len(sheet.columns), len(sheet.rows), 1.3
-    figure = Figure((0.72 * columns, 0.72 * (pitch * rows + 0.3)), layout="none")
+    figure = Figure((0.72 * columns, 0.72 * (pitch * rows + 0.3)))
+    figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1))
     for i, name in enumerate(sheet.columns):
         axes.text(i + 0.5, -0.06, name, ha="center", size=7)

@@ -46,7 +46,8 @@ def matrix(group: Group, settings: Settings) -> Matrix | None:
     if not any(map(any, cells)):
         return None
     means = [over_seeds(map(mean_over_trained, entries, row)) for row in rows]
-    times, trained = group.example.times[: len(rows)], [[], *first["rows"]]
+    times = group.example.times[: len(rows)]
+    trained: list[list[int]] = [[], *first["rows"]]
     return Matrix(times, trained, names, cells, means, len(entries), bool(final), "tasks" in first)
 
 

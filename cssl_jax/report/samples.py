@@ -61,14 +61,16 @@ def sheets(run: Run, data: Data | None) -> tuple[dict[str, Sheet], list[str]]:
 
 
 def _views(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
-    images, count = _from_each([task.train for task in tasks]), run.plan.objective.views
+    images, count = _from_each([task.train for task in tasks]), run.plan.learner.views.count
     draws = [_pixels(run, loader, images, seed) for seed in range(-(-_COLUMNS // count))]
     views = np.concatenate([draw[1:] for draw in draws])[:_COLUMNS]
     rows = [
         [Picture(draws[0][0, i], _class(loader.dataset, image)), *map(Picture, views[:, i])]
         for i, image in enumerate(images)
     ]
-    columns = [f"view {chr(ord('a') + i % count)}" for i in range(_COLUMNS)]
+    columns = [
+        f"view {i // count + 1}{chr(ord('a') + i % count) * (count > 1)}" for i in range(_COLUMNS)
+    ]
     about = "Training images, and random views of them as training makes them, before any masking."
     return Sheet(["image", *columns], rows, about)
 
@@ -82,7 +84,7 @@ def _neighbours(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
 
     task, time = run.stored_encoders()[-1]
     encoder = run.directory.encoder(task, plan.data.image_size)
-    # With the arguments that scoring uses, this is already compiled when a run ends.
+    # These are scoring's arguments, so that its compiled code serves again.
     views, size = Views(plan.data, plan.augment), plan.evaluation.batch_size
     found = features.extract(encoder, views, loader, images, size)
     found /= np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
@@ -107,7 +109,7 @@ def _neighbours(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
 
 def _from_each(parts: Sequence[np.ndarray]) -> np.ndarray:
     """A few different images, spread evenly over the tasks."""
-    owners = np.arange(_ROWS) * len(parts) // _ROWS
+    owners = [i * len(parts) // _ROWS for i in range(_ROWS)]
     chosen = [sample(parts[owner], _ROWS).take(i, mode="wrap") for i, owner in enumerate(owners)]
     return np.array(list(dict.fromkeys(chosen)))
 
@@ -119,8 +121,8 @@ def _class(dataset: Dataset, image: int) -> str:
 
 def _pixels(run: Run, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
     """uint8 [view, image, size, size, 3]: the central view, and then the random ones."""
-    plan, devices = run.plan, tuple(parallel.devices())
-    compiled = _compiled(Views(plan.data, plan.augment, plan.objective.views), devices)
+    devices = tuple(parallel.devices())
+    compiled = _compiled(run.plan.learner.views, devices)
     batches = loader.in_order(images, _ROWS + -_ROWS % len(devices))
     parts = [np.asarray(compiled(np.uint32(seed), batch)) for batch in batches]
     return np.concatenate(parts, axis=1)[:, : len(images)]

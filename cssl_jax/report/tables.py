@@ -44,7 +44,7 @@ class Table:
 
     @property
     def title(self) -> str:
-        return f"{self.name}: {self.group}" if self.group else self.name
+        return f"{self.name} of {self.group}" if self.group else self.name
 
     def trimmed(self) -> "Table | None":
         """Without the columns that hold no number. None if all are such."""
@@ -103,14 +103,15 @@ def as_latex(tables: Iterable[Table]) -> bytes:
     for table in tables:
         heading, *rows = (_latex_row(line) for line in table.texts())
         is_long = any(len(row.label) > 30 for row in table.rows)
-        first = r"p{0.3\linewidth}" if is_long else "l"
+        share = max(0.25, 0.85 - 0.13 * len(table.columns))
+        first = rf"p{{{share:.2f}\linewidth}}" if is_long else "l"
         if is_long:
             rows = [rf"\raggedright {row}" for row in rows]
         lines += [
             "",
             r"\begin{table}[htbp]",
             r"\centering\small\setlength{\tabcolsep}{4pt}",
-            rf"\caption{{{for_latex(table.title)}}}",
+            rf"\caption{{{for_latex(table.title)}}}\smallskip",
             rf"\begin{{tabular}}{{{first}{'r' * (1 + len(table.columns))}}}",
             *(r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}",
