@@ -102,6 +102,8 @@ def as_latex(tables: Iterable[Table]) -> bytes:
     lines = [f"{LATEX_START} The tables need \\usepackage{{booktabs}}."]
     for table in tables:
         heading, *rows = (_latex_row(line) for line in table.texts())
+        # On one line it would make the summary wider than an article's text.
+        heading = heading.replace("backward transfer", r"\shortstack[r]{backward\\transfer}")
         is_long = any(len(row.label) > 30 for row in table.rows)
         share = max(0.25, 0.85 - 0.13 * len(table.columns))
         first = rf"p{{{share:.2f}\linewidth}}" if is_long else "l"
