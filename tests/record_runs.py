@@ -37,6 +37,11 @@ def record(methods):
     Path(methods, "flags.json").write_text(json.dumps(flags("interrupted")))
     for file in Path(methods).glob("*/config.json"):
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+    for file in Path(methods).glob("*/checkpoints/*/state/commit_success.txt"):
+        file.write_bytes(b"")  # It names the temporary directory. 0 is the checksum of nothing.
+        record = json.loads((place := file.parents[1] / "position/metadata").read_text())
+        record["files"]["state/commit_success.txt"] = 0
+        place.write_text(json.dumps(record))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from cssl_jax.config import keys
-from cssl_jax.config.plan import Plan
 from cssl_jax.run_directory import RunDirectory
 
 Entry = dict[str, Any]  # An evaluation in `results.json`.
@@ -22,8 +21,9 @@ class Run:
     def __init__(self, directory: RunDirectory, name: str) -> None:
         self.directory, self.name = directory, name
         self.plan = directory.plan()
-        self.title = _title(self.plan)
-        self.config = keys.flatten(self.plan.to_dict())
+        self.title = self.plan.title
+        own = {f"own {section}": words for section, words in self.plan.own_methods.items()}
+        self.config = keys.flatten(self.plan.to_dict()) | own
         self.tasks, self.stages = directory.tasks(), directory.stages()
         self.is_finished = directory.is_finished
         self.results = directory.results()
@@ -58,7 +58,7 @@ class Run:
         """The task after which each was stored, and the words for that time."""
         tasks = [None, *(stage[-1] for stage in self.stages)]
         pairs = zip(tasks, self.times, strict=True)
-        return [pair for pair in pairs if self.directory.encoder_file(pair[0]).exists()]
+        return [pair for pair in pairs if self.directory.has_encoder(pair[0])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,10 +118,6 @@ def evaluations(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
             telling = [f"{k}={v}" for k, v in own.items() if any(o.get(k) != v for o in variants)]
             named[f"{name} ({', '.join(telling)})" if telling else name] = own
     return named
-
-
-def _title(plan: Plan) -> str:
-    return f"{plan.objective_name}, {plan.strategy_name}"
 
 
 def _are_seeds(a: Run, b: Run) -> bool:
