@@ -1,9 +1,10 @@
 """Whether a config and its data may start, resume or continue the run in a directory."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
-from cssl_jax import checkpoints, hosts, task_list
+from cssl_jax import hosts, paths, task_list
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
 from cssl_jax.data.dataset import Dataset
@@ -12,7 +13,15 @@ from cssl_jax.data.streams import Past
 from cssl_jax.errors import UserError, some
 from cssl_jax.run_directory import CONTENTS, RunDirectory
 
-_PER_HOST = ("data.path", "data.cache_", "data.workers")
+log = logging.getLogger(__name__)
+
+_PER_HOST = (".path", ".cache_dir", ".cache_gb", ".workers")
+
+
+def check_hosts(plan: Plan) -> None:
+    """First of all: with different configs, the hosts would not even ask the same questions."""
+    values = keys.flatten(plan.to_dict())
+    hosts.require_same({k: v for k, v in values.items() if not k.endswith(_PER_HOST)}, "config")
 
 
 def check_plan(run: RunDirectory, plan: Plan) -> None:
@@ -36,8 +45,7 @@ def past(run: RunDirectory) -> Past:
     if not run.is_run or not run.has_training:
         return Past()
     record = run.files.read_json("tasks.json")
-    saved = hosts.from_first(lambda: [at.task for at in checkpoints.positions(run.checkpoints)])
-    begun = max(run.trained_stages(), max(saved, default=-1) + 1)
+    begun = max([run.trained_stages(), *(at.task + 1 for at in run.positions())])
     names = [record["tasks"][i]["name"] for stage in run.stages()[:begun] for i in stage]
     return Past(names, record["classes"])
 
@@ -46,13 +54,11 @@ def prepare(run: RunDirectory, plan: Plan, dataset: Dataset, tasks: Sequence[Tas
     """Makes `run` the directory of `plan`, keeping any training or scores that still apply."""
     check_plan(run, plan)
     found = task_list.describe(dataset, tasks)
-    shared = {k: v for k, v in keys.flatten(plan.to_dict()).items() if not k.startswith(_PER_HOST)}
-    if not hosts.agree(repr([found, shared])):
-        raise UserError("The hosts do not have the same config and data. Give each the same.")
+    hosts.require_same(found, "data")
     started = run.has_encoder(None) and not keys.differences(run.plan(), plan)
     if run.has_training or (started and run.tasks() == found):
         if plan.scenario.kind == "stream":
-            _extend_stream(run, dataset, found)
+            _extend_stream(run, plan, dataset, found)
         else:
             run.refuse(task_list.change(run.tasks(), found), dataset)
         # The run's first evaluations keep their claim to the names `linear` and `knn`.
@@ -61,20 +67,23 @@ def prepare(run: RunDirectory, plan: Plan, dataset: Dataset, tasks: Sequence[Tas
     run.start_anew(plan, dataset, found)
 
 
-def _extend_stream(run: RunDirectory, dataset: Dataset, found: list[task_list.Record]) -> None:
+def _extend_stream(
+    run: RunDirectory, plan: Plan, dataset: Dataset, found: list[task_list.Record]
+) -> None:
     """The tasks that the run has begun are fixed. Those after them are taken as found."""
-    stored, begun = run.tasks(), len(past(run).tasks)
-    trained = sum(map(len, run.stages()[: run.trained_stages()]))
+    stored, begun, saved = run.tasks(), len(past(run).tasks), run.positions()
+    ended = max([run.trained_stages(), *(at.task + at.ended for at in saved)])
+    trained = sum(map(len, run.stages()[:ended]))
     run.refuse(task_list.renamed(stored[:begun], found), dataset)
+    before, is_recognised = run.plan().data.path, any(t["train_images"] for t in found[:begun])
+    if str(paths.absolute(plan.data.path)) != before and not is_recognised:
+        log.warning("The run was trained on %s, and goes on with %s.", before, plan.data.path)
     found = task_list.with_the_gone(stored, found, trained)
     same = task_list.agreeing(stored, found)
-    remedy = "Restore that folder, or remove it whole."
-    if same >= trained:
-        saved = hosts.from_first(
-            lambda: [p.number for p in checkpoints.positions(run.checkpoints) if p.task >= same]
-        )
-        again = some(run.checkpoints / str(number) for number in saved)
-        remedy = f"Restore that folder. To begin its task again, remove {again}."
+    remedy = "Restore that folder" + (", or remove it whole." if same < trained else ".")
+    if same >= trained and (not ended or any(at.ended and at.task == ended - 1 for at in saved)):
+        again = some((run.checkpoints / str(at.number) for at in saved if at.task >= ended), 99)
+        remedy += f" To begin its task again, remove {again}."
     run.refuse(task_list.change(stored[:begun], found[:begun]), dataset, remedy)
     if begun and len(found) > begun and run.plan().strategy_name == "joint":
         remedy = "Use another --workdir for a new run."

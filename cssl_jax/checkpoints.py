@@ -21,7 +21,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from cssl_jax import hosts, paths, storage
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import ANEW, UserError, some
 from cssl_jax.settings import Count, Positive
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class Checkpoints:
         if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
             raise UserError(
                 f"Training diverged: {some(broken, 2)} is not finite at step {position.run_step} "
-                "of the run, and is not saved.\nTry again with a lower optimizer.learning_rate."
+                "of the run, and is not saved.\nTry a lower optimizer.learning_rate.\n" + ANEW
             )
         self._underway = self._writer.submit(self._write, arrays, position)
 
@@ -119,12 +119,12 @@ class Checkpoints:
                 else:
                     staging.rename(folder)
         except Exception as error:  # Orbax passes a full disk on as a ValueError.
-            reason = str(error).partition("\n")[0][:200]
+            reason, remedy = str(error).partition("\n")[0][:200], "Once that is put right"
             if "No space left" in str(error):
-                reason = "the disk is full"
+                reason, remedy = "the disk is full", "Once there is room"
             raise UserError(
                 f"Cannot write {folder}: {reason}.\nThe earlier checkpoints are intact. "
-                "Make room there, and the same command goes on from the last of them."
+                f"{remedy}, the same command goes on from the last of them."
             ) from error
         self._prune()
 

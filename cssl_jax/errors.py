@@ -3,6 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
+ANEW = (
+    "Other training settings need a new --workdir. With encoder.init_from, it can start from a "
+    "file in this run's encoders/."
+)
+
 
 class UserError(ValueError):
     """A fault in the config, the data or the run directory. Its message names the remedy."""

@@ -1,6 +1,7 @@
 """A whole run. For each task: begin, train, end, save, evaluate."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,10 +16,11 @@ from cssl_jax.data import sources
 from cssl_jax.data.dataset import Dataset
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Task
-from cssl_jax.errors import UserError
+from cssl_jax.errors import ANEW, UserError
 from cssl_jax.learner import TrainState
 from cssl_jax.models.model import Model
 from cssl_jax.monitor import Monitor
+from cssl_jax.results import UNTRAINED
 from cssl_jax.run_directory import REPORT, RunDirectory
 from cssl_jax.scoring import Scorer
 from cssl_jax.summary import summarise
@@ -40,13 +42,14 @@ def _explaining_memory() -> Iterator[None]:
             f"There is not enough memory ({words[:200]}).\nLower train.batch_size or "
             "data.image_size, or any objective.queue_size or strategy.reservoir_size, or use more "
             "devices. If it happened while scoring, lower evaluation.batch_size or "
-            "evaluation.finetune.batch_size."
+            f"evaluation.finetune.batch_size.\n{ANEW}"
         ) from error
 
 
 @_explaining_memory()
 def train(plan: Plan, run: RunDirectory) -> str:
     """Starts, resumes or continues the run, and returns its closing tables."""
+    admission.check_hosts(plan)
     check_devices(plan, training=True)
     admission.check_plan(run, plan)
     past = admission.past(run) if plan.scenario.kind == "stream" else None
@@ -85,6 +88,7 @@ def evaluate(run: RunDirectory, overrides: Mapping[str, str], baseline: RunDirec
             "evaluation.*, such as evaluation.transfer.path for other data, and data.path if the "
             "data have moved."
         )
+    admission.check_hosts(plan)
     check_devices(plan, training=False)
     if not any(name.endswith(".safetensors") for name in run.files.names("encoders")):
         raise UserError(f"{run.path} has no encoder yet. Train it first.")
@@ -96,6 +100,11 @@ def evaluate(run: RunDirectory, overrides: Mapping[str, str], baseline: RunDirec
         if baseline:
             plasticity.check(run, baseline, plan.evaluation, scorer.results, ahead)
         scorer.catch_up()
+        if not scorer.results.has_features(UNTRAINED) and not plan.evaluation.transfer:
+            as_trained = dataclasses.replace(plan, evaluation=stored.evaluation)
+            dataset, tasks = run.data(as_trained)
+            with Loader(dataset, plan.data) as loader:
+                health.catch_up(run, as_trained, loader, tasks, scorer.results)
         if baseline:
             plasticity.add(scorer.results, baseline, ahead)
             scorer.write()
@@ -164,7 +173,7 @@ def _resume(
     classes = [sorted({c for i in stage for c in records[i]["classes"]}) for stage in stages]
     state = restored(arrays, plan.learner.state_like(classes, at.ended))
     if at.ended:
-        log.info("Going on from the end of task %d.", at.task)
+        log.info("Resuming after the end of task %d.", at.task)
     else:
         log.info("Resuming task %d at step %d of %d.", at.task, state.step, state.steps)
     return at, state

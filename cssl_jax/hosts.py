@@ -18,6 +18,7 @@ T = TypeVar("T")
 _SILENCE_SECONDS = 60  # A host that is silent for so long is lost, and the others end.
 _FAREWELL_SECONDS = 10
 _FIRST_PART, _LATER_PARTS = 1 << 12, 1 << 22  # In bytes. Each size is compiled once.
+_working = threading.Lock()  # Held within `from_first`, where the other hosts do not follow.
 
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
@@ -94,12 +95,13 @@ def from_first(work: Callable[[], T]) -> T:
 
     Every host must call it at the same point. They all get its error, if it has one.
     """
-    if not are_several():
+    if not are_several() or _working.locked():
         return work()
     message = b""
     if is_first():
         try:
-            made = work()
+            with _working:
+                made = work()
             message = b"B" + made if isinstance(made, bytes) else b"J" + json.dumps(made).encode()
         except (UserError, OSError) as error:
             message = b"E" + json.dumps(explain(error)).encode()
@@ -110,12 +112,11 @@ def from_first(work: Callable[[], T]) -> T:
     return content
 
 
-def agree(text: str) -> bool:
-    """Whether every host has this same text."""
-    if not are_several():
-        return True
-    words = np.frombuffer(hashlib.sha256(text.encode(errors="replace")).digest(), np.uint32)
-    return bool((multihost_utils.process_allgather(words) == words).all())
+def require_same(value: object, what: str) -> None:
+    if are_several():
+        words = np.frombuffer(hashlib.sha256(ascii(value).encode()).digest(), np.uint32)
+        if (multihost_utils.process_allgather(words) != words).any():
+            raise UserError(f"The hosts do not have the same {what}. Give each the same.")
 
 
 def _broadcast(message: bytes) -> bytes:

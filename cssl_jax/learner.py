@@ -16,6 +16,7 @@ from jax import Array
 from cssl_jax import losses, parallel
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.views import Views
+from cssl_jax.errors import UserError
 from cssl_jax.layerwise import Layerwise
 from cssl_jax.models.model import Model
 from cssl_jax.objectives.base import Forward, Objective
@@ -83,6 +84,7 @@ class Learner:
         like, key = self.views.batch_like(), state.key(_BEGIN)
         start = TaskStart(index, model, state.strategy, self.objective, like, key)
         model, strategy = self.strategy.begin_task(start)
+        _require_storable({"objective": objective, "strategy": strategy})
         opt_state = self.optimizer.init(model.params)
         state = state.replace(
             model=model, objective=objective, strategy=strategy, opt_state=opt_state
@@ -193,6 +195,19 @@ class Learner:
     @property
     def _layerwise(self) -> Layerwise:
         return Layerwise(self.optimizer, self.encoder.levels, len(self.encoder.blocks))
+
+
+def _require_storable(states: dict[str, Any]) -> None:
+    """A user's own method learns it now, and not at the first checkpoint."""
+    for path, leaf in jax.tree.leaves_with_path(states):
+        is_array = isinstance(leaf, np.ndarray | np.generic | Array | int | float)
+        is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        if not is_array or is_key or not np.size(leaf):
+            raise UserError(
+                f"The state {jax.tree_util.keystr(path, simple=True, separator='.')} cannot be "
+                "saved. It must be an array of numbers that is not empty. For a random key, keep "
+                "jax.random.key_data(key)."
+            )
 
 
 def _total(terms: dict[str, Array]) -> Array:

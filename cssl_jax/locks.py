@@ -3,7 +3,9 @@
 import contextlib
 import fcntl
 import logging
+import os
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -43,19 +45,23 @@ def _flock(directory: Path, held: contextlib.ExitStack) -> bool:
 def _lease(directory: Path) -> Iterator[None]:
     """A file that its holder keeps changing. No two clocks have to agree."""
     file, ended = directory / ".lease", threading.Event()
+    holder = secrets.token_hex(8).encode()
 
     def read() -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
             return file.read_bytes()
         return None
 
-    def renew() -> bytes:
-        storage.write_bytes(file, token := secrets.token_hex().encode())
-        return token
+    def renew() -> None:
+        storage.write_bytes(file, holder + secrets.token_hex(8).encode())
 
     def keep() -> None:
         while not ended.wait(RENEW_SECONDS):
             with contextlib.suppress(Exception):  # The next renewal may get through.
+                if not (read() or holder).startswith(holder):
+                    # It was silent for too long. Even a last save would harm the other's run.
+                    print(f"Error: another process has taken {directory} over.", file=sys.stderr)
+                    os._exit(2)
                 renew()
 
     if seen := read():
@@ -66,9 +72,9 @@ def _lease(directory: Path) -> Iterator[None]:
                 break
             if now != seen:
                 raise _in_use(directory)
-    token = renew()
+    renew()
     time.sleep(RENEW_SECONDS / 10)  # Of two that start together, the later writer goes on.
-    if read() != token:
+    if not (read() or b"").startswith(holder):
         raise _in_use(directory)
     keeper = threading.Thread(target=keep, daemon=True)
     keeper.start()
@@ -77,7 +83,8 @@ def _lease(directory: Path) -> Iterator[None]:
     finally:
         ended.set()
         keeper.join()
-        file.unlink(missing_ok=True)
+        if (read() or b"").startswith(holder):
+            file.unlink()
 
 
 def _in_use(directory: Path) -> UserError:

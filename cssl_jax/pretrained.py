@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cssl_jax import paths
+from cssl_jax import hosts, paths
 from cssl_jax.config.plan import Plan
 from cssl_jax.errors import UserError
 from cssl_jax.models import weight_files
 from cssl_jax.models.encoders import SIZES, EncoderSettings
 from cssl_jax.models.model import Model
+from cssl_jax.models.torch_names import to_torch
 from cssl_jax.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,15 @@ class Source(NamedTuple):
 
 
 def load(plan: Plan) -> Model:
+    """Read by the first host, so that all start from the same weights."""
+    if not hosts.are_several():
+        return _load(plan)
+    content = hosts.from_first(lambda: weight_files.to_bytes(to_torch(_load(plan), "encoder")))
+    tensors = weight_files.from_bytes(content, Path(plan.encoder.init_from))
+    return weight_files.encoder_from(plan.learner.encoder, tensors)
+
+
+def _load(plan: Plan) -> Model:
     name = plan.encoder.init_from
     source = _locate(name, plan.data.download)
     tensors = weight_files.from_bytes(source.file.read_bytes(), source.file)

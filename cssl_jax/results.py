@@ -116,7 +116,14 @@ def is_sequence(entry: dict[str, Any]) -> bool:
     return "tasks" not in entry and len(entry["rows"]) > 1
 
 
+def averaged_tasks(entry: dict[str, Any]) -> list[int]:
+    """Those that the last encoder was trained and scored on. A stream's others may be gone."""
+    if "tasks" in entry or not entry["rows"]:
+        return list(range(len(entry["untrained"])))
+    trained = entry["rows"][-1]
+    return [i for i in trained if entry["accuracy"][-1][i] is not None] or trained
+
+
 def mean_over_trained(entry: dict[str, Any], row: Sequence[float | None]) -> float | None:
-    """A row's mean over the tasks that the evaluation's last encoder was trained on."""
-    own_tasks = "tasks" not in entry and entry["rows"]
-    return metrics.mean([row[i] for i in entry["rows"][-1]] if own_tasks else row)
+    """A row's mean over the same tasks as the last row's, so that the two can be compared."""
+    return metrics.mean(row[i] for i in averaged_tasks(entry))

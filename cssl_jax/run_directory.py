@@ -1,6 +1,7 @@
 """A run's directory: what it holds. docs/runs.md describes the files."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -90,17 +91,28 @@ class RunDirectory:
         self.write_results(self._no_results())
 
     def data(self, plan: Plan) -> tuple[Dataset, list[Task]]:
-        """The run's own data, at `plan.data.path`. A stream's tasks that are gone are empty."""
+        """The run's own data at `plan.data.path`, with the validation images that `plan` asks for.
+
+        A stream's task is empty where it is gone, or has changed before its training ended.
+        """
         record, past = self.files.read_json("tasks.json"), None
-        stored = record["tasks"]
+        stored, trained = record["tasks"], self.plan().evaluation.validation
         if plan.scenario.kind == "stream":
             past = Past([task["name"] for task in stored], record["classes"])
         dataset = sources.load(plan.data, plan.scenario.domains, past)
-        tasks = plan.scenario.tasks(dataset, plan.seed, self.plan().evaluation.validation)
-        tasks = tasks[: len(stored)] if past else tasks
-        found = task_list.with_the_gone(stored, task_list.describe(dataset, tasks), len(stored))
-        self.refuse(task_list.change(stored, found), dataset)
-        return dataset, tasks
+        tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
+        found = task_list.describe(dataset, plan.scenario.tasks(dataset, plan.seed, trained))
+        if not past:
+            self.refuse(task_list.change(stored, found), dataset)
+            return dataset, tasks
+        fixed = sum(map(len, self.stages()[: self.trained_stages()]))
+        found = task_list.with_the_gone(stored, found, fixed)
+        self.refuse(task_list.change(stored[:fixed], found[:fixed]), dataset)
+        none = np.zeros(0, int)
+        return dataset, [
+            task if old == new else Task(task.name, none, none, none)
+            for task, old, new in zip(tasks, stored, found, strict=False)
+        ]
 
     def refuse(self, change: str | None, dataset: Dataset, remedy: str = "") -> None:
         """Raises if there is a `change` between the data and the run's record of them."""
@@ -114,8 +126,15 @@ class RunDirectory:
             )
 
     def trained_stages(self) -> int:
-        stored = self.files.names("encoders")
-        return sum(_file_name(stage[-1]) in stored for stage in self.stages())
+        """Up to the last stored encoder. Earlier ones may have been deleted."""
+        stored, stages = self.files.names("encoders"), enumerate(self.stages(), start=1)
+        return max((n for n, stage in stages if _file_name(stage[-1]) in stored), default=0)
+
+    def positions(self) -> list[checkpoints.Position]:
+        found = hosts.from_first(
+            lambda: [dataclasses.astuple(at) for at in checkpoints.positions(self.checkpoints)]
+        )
+        return [checkpoints.Position(*at) for at in found]
 
     def forget_from(self, row: int, results: Results) -> None:
         """Removes what came of the stages from `row` on, which are about to be trained again."""

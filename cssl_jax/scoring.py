@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from cssl_jax import paths
+from cssl_jax import hosts, paths
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import sources
@@ -182,6 +182,7 @@ class Scorer:
             dataset, [task] = self._evaluator.loader.dataset, self._evaluator.tasks
             changes.insert(0, f"transfer={task.name}")
             settings["transfer"] = dataset.fingerprint(task.images)
+            hosts.require_same(settings["transfer"], "data to transfer to")
             counts = {"train_images": len(task.labelled), "test_images": len(task.test)}
             tasks = [{"name": task.name, **counts}]
         name = f"{method}:{','.join(changes)}" if changes else method
@@ -202,14 +203,11 @@ class Scorer:
         return Evaluator(plan.evaluation, Views(data, plan.augment), loader, tasks, plan.seed)
 
     def _own_data(self) -> tuple[Dataset, list[Task]]:
-        plan, (dataset, tasks) = self.plan, self._run.data(self.plan)
-        if plan.evaluation.validation > self._run.plan().evaluation.validation:
+        if self.plan.evaluation.validation > self._run.plan().evaluation.validation:
             log.warning(
                 "The encoder was trained on these validation images. Only the probes were not."
             )
-        return dataset, plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)[
-            : len(tasks)
-        ]
+        return self._run.data(self.plan)
 
 
 def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:

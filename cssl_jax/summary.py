@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from cssl_jax.config.plan import Plan
+from cssl_jax.errors import some
 from cssl_jax.evaluation import metrics
-from cssl_jax.results import Results, mean_over_trained
+from cssl_jax.results import Results, averaged_tasks, mean_over_trained
 
 _WIDTH = 96
 _TASKS_PER_TABLE = 8
@@ -96,6 +97,8 @@ def _tables(entry: dict[str, Any], start: str) -> list[str]:
 def _figures(entry: dict[str, Any], start: str) -> Iterable[str]:
     if (final := entry["final"]) is not None:
         words = "the last row" + "'s mean over its trained tasks" * ("tasks" not in entry)
+        if "tasks" not in entry and (averaged := averaged_tasks(entry)) != entry["rows"][-1]:
+            words = f"the last row's mean over task {some(averaged)}, as is each row's"
         if (before := mean_over_trained(entry, entry["untrained"])) is not None:
             words += f"; {final - before:+.1f} points from the {start} encoder"
         yield f"Final accuracy {final:.1f}: {words}."

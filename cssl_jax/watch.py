@@ -6,7 +6,7 @@ import math
 import jax
 from jax import Array
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import ANEW, UserError
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Watch:
                 raise UserError(
                     f"Training diverged: {name} is {values[name]} {when}. Nothing from then on is "
                     f"saved.\nTry again with a lower {self._rate_key}.learning_rate, or a lower "
-                    "weight of that term."
+                    f"weight of that term.\n{ANEW}"
                 )
         if values.get("spread", 1) < COLLAPSED and not self._has_warned:
             warn_of_collapse(when, values["spread"])

@@ -13,6 +13,7 @@ import tiny
 from safetensors.numpy import load_file
 
 import cssl_jax
+from cssl_jax.config.own_methods import describe
 from cssl_jax.run_directory import RunDirectory
 from cssl_jax.strategies.less_forget import LessForget
 
@@ -100,3 +101,33 @@ def test_the_notebook_at_a_tiny_size(photos, tmp_path):
     printed = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert all(words in printed for words in ("moco, KeepDirections", "image/png", "(2, 6)"))
     assert RunDirectory(tmp_path / "runs/augneg-moco-cifar100").is_finished
+
+
+def test_what_is_compared_of_a_users_method():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Slotted(cssl_jax.Strategy):
+        weight: float = 2.0
+        distance: object = np.linalg.norm
+
+    class Plain(cssl_jax.Objective):
+        views = 4
+
+        def __init__(self):
+            self.distance = json.dumps
+
+        def heads(self, encoder): ...
+        def loss(self, model, state, batch, key): ...
+
+    assert describe(Slotted()) == "Slotted(distance=norm, weight=2.0)"
+    assert describe(Plain()) == "Plain(distance=dumps, views=4)"
+
+
+@pytest.mark.parametrize("state", [lambda task: task.key, lambda _: np.zeros((0, 3)), str])
+def test_a_state_that_could_not_be_saved_is_refused_at_once(state):
+    class Mine(cssl_jax.Strategy):
+        def begin_task(self, task):
+            return task.model, {"mine": state(task)}
+
+    learner = dataclasses.replace(tiny.learner(), strategy=Mine())
+    with pytest.raises(ValueError, match=r"strategy\.mine cannot be saved"):
+        learner.begin_task(learner.init(0), 0, 1, 1)

@@ -1,6 +1,8 @@
 """Data and runs on gs://, with a store in memory in the place of Google's."""
 
 import errno
+import queue
+import threading
 import time
 
 import numpy as np
@@ -40,7 +42,7 @@ def bucket(monkeypatch):
     store = Bucket()
     assert paths.locate("gs://b")._backend is backend.fsspec_backend
     monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda *_: store)
-    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.5)
     return store
 
 
@@ -84,3 +86,17 @@ def test_a_lease_keeps_others_out_until_its_holder_has_died(place, bucket, tmp_p
 
 def test_another_kind_of_address_is_not_taken_for_a_folder(photos, refused):
     assert "starts gs://" in refused(*tiny.flags(photos, "s3://b/run"))
+
+
+def test_a_holder_that_has_lost_its_lease_ends(bucket, monkeypatch):
+    def end(status):
+        statuses.put(status)
+        raise SystemExit  # Of the thread alone.
+
+    statuses, directory = queue.Queue(), paths.locate("gs://b/run")
+    monkeypatch.setattr(locks.os, "_exit", end)
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    with locks.lock(directory):
+        (directory / ".lease").write_bytes(b"another's")
+        assert statuses.get(timeout=60) == 2
+    assert (directory / ".lease").read_bytes() == b"another's"

@@ -119,7 +119,7 @@ def test_an_encoder_takes_paths_pictures_and_arrays(stored, folder):
         ([PIXELS[0].transpose(2, 0, 1)], r"\[3, 8, 8\]"),
         ([None], "of type NoneType"),
         ([Image.new("RGB", (0, 4))], "no pixels"),
-        ([Image.new("F", (4, 4))], "32-bit"),
+        ([Image.new("F", (4, 4))], "range of its pixels is unknown"),
         ([PIXELS[0], "absent.png"], "absent.png"),
     ],
 )

@@ -103,7 +103,9 @@ def test_tasks_without_test_images_are_scored_on_validation_images(photos, comma
     data, run = shutil.copytree(photos, tmp_path / "data"), tmp_path / "run"
     for folder in (data / "test").iterdir():
         shutil.rmtree(folder)
-    assert "no test images" in command(*tiny.flags(data, run))
+    assert "no labelled test images" in command(
+        *tiny.flags(data, run, changes={"data.test_fraction": 0})
+    )
     command("evaluate", run, "--config.evaluation.split=validation")
     [entry] = [e for e in evaluations(run).values() if e["settings"]["method"] == "knn"]
     assert entry["settings"]["split"] == "validation"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from ml_collections import ConfigDict
 
 from cssl_jax import experiment
 from cssl_jax.config import keys, plan
@@ -30,13 +31,12 @@ def commands(*arguments, **variables):
 def test_every_cell_is_a_valid_command(table, runs, probes, command, monkeypatch):
     configs, scored = {}, []
 
-    def train(config, workdir):
-        plan.resolve(config)
-        configs[workdir] = config
+    def train(resolved, run):
+        configs[run.path] = ConfigDict(resolved.to_dict(), type_safe=False)
 
-    def evaluate(workdir, overrides, baseline):
-        keys.override(configs[workdir], overrides)
-        scored.append((workdir, plan.resolve(configs[workdir]).evaluation))
+    def evaluate(run, overrides, baseline):
+        keys.override(configs[run.path], overrides)
+        scored.append((run.path, plan.resolve(configs[run.path]).evaluation))
 
     monkeypatch.setattr(experiment, "train", train)
     monkeypatch.setattr(experiment, "evaluate", evaluate)

@@ -136,12 +136,13 @@ def test_every_host_gets_the_error_that_the_first_meets(start, photos, tmp_path)
 
 
 @pytest.mark.slow
-def test_hosts_with_other_data_are_refused(start, photos, tmp_path):
+def test_hosts_with_other_data_are_refused(start, photos, finished, tmp_path):
+    shutil.copytree(finished, tmp_path / "host0/start")  # Only the first host needs it.
     for host in "host0", "host1":
         shutil.copytree(photos, tmp_path / host / "data")
     (tmp_path / "host1/data/train/class0/0.png").unlink()
-    outputs = ended(start(tiny.flags("data", "run")), 2)
-    assert all("same config and data" in each for each in outputs)
+    outputs = ended(start(tiny.flags("data", "run", changes={"encoder.init_from": "start"})), 2)
+    assert all("the same data" in each for each in outputs)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from test_resume import OFTEN, interrupt
 
 from cssl_jax import health
+from cssl_jax.config.run_names import run_name
 from cssl_jax.monitor import Monitor
 
 STREAM = {"scenario.kind": "stream", "evaluation.scope": "per_task"}
@@ -60,7 +61,8 @@ def test_a_later_task_trains_as_if_all_had_come_at_once(methods, changes, comman
         shutil.rmtree(gone)
     assert "has finished its training" in command(*flags)
     arrive(inbox, "day10")
-    assert "Going on from the end of task 1" in command(*flags)
+    output = command(*flags)
+    assert "Resuming after the end of task 1" in output
 
     at_once, in_turn = (tiny.outcome(tmp_path / name) for name in "ab")
     np.testing.assert_equal(in_turn[1:], at_once[1:])
@@ -70,6 +72,8 @@ def test_a_later_task_trains_as_if_all_had_come_at_once(methods, changes, comman
     expected = at_once[0]["evaluations"]["linear"]["accuracy"]
     expected[2][:2] = None, None
     assert in_turn[0]["evaluations"]["linear"]["accuracy"] == expected
+    gain = expected[2][2] - in_turn[0]["evaluations"]["linear"]["untrained"][2]
+    assert f"mean over task 2, as is each row's; {gain:+.1f} points" in output
     classes = json.loads((tmp_path / "b/tasks.json").read_text())["classes"]
     assert classes == ["cat", "dog", "eel", "ant"]
     command("evaluate", tmp_path / "b", "--config.evaluation.knn_neighbors=3")
@@ -103,6 +107,7 @@ def test_a_task_that_changed_while_it_was_trained_can_begin_again(
     for gone in "day1", "day2", "day11/dog":  # day11 has not begun, and so may change.
         shutil.rmtree(inbox / gone)
     (inbox / "day10/ant/ant0.png").unlink()
+    command("evaluate", run)
     assert f"begin its task again, remove {run}/checkpoints/13." in refused(*flags)
     shutil.rmtree(run / "checkpoints/13")
     assert "Task 3 is not scored" in command(*flags)
@@ -143,3 +148,18 @@ def test_spread_and_effective_rank():
     three_axes = np.vstack([np.eye(7)[:3], -np.eye(7)[:3]]) + 5
     assert health.effective_rank(three_axes) == 3
     assert (health.spread(np.ones((4, 7))), health.effective_rank(np.ones((4, 7)))) == (0, 0)
+
+
+def test_a_folder_may_go_once_its_tasks_end_is_saved(two_days, command):
+    inbox, run, flags = two_days
+    expected = load_file(run / "encoders/task-1.safetensors")
+    for task in range(2):
+        (run / f"encoders/task-{task}.safetensors").unlink()
+        shutil.rmtree(inbox / f"day{task + 1}")
+    command(*flags)
+    np.testing.assert_equal(load_file(run / "encoders/task-1.safetensors"), expected)
+
+
+def test_streams_of_one_name_get_directories_of_their_own():
+    configs = (tiny.config(changes=STREAM | {"data.path": f"{site}/inbox"}) for site in "ab")
+    assert len({run_name("stream", config, []) for config in configs}) == 2

@@ -19,6 +19,7 @@ def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
     parts = [stem, config.objective.name, config.strategy.name]
     if config.data.name == "folder" and config.data.path:
         parts.append(paths.absolute(config.data.path).name)
+        parts += _place(config.scenario.kind, config.data.path)
     for key in sorted(key for key in overridden if not keys.is_free(key)):
         value = config[key]
         text = ",".join(map(str, value)) if isinstance(value, tuple) else value
@@ -30,7 +31,13 @@ def digest_name(plan: Plan) -> str:
     """For a config made in Python: the methods, and a digest of what affects the weights."""
     values = [f"{k}={v}" for k, v in keys.flatten(plan.to_dict()).items() if not keys.is_free(k)]
     parts = [*values, Path(plan.data.path).name, *plan.own_methods.values()]
+    parts += _place(plan.scenario.kind, plan.data.path)
     return _safe(f"{plan.title.replace(', ', '-')}-{digest(parts)[:8]}")
+
+
+def _place(kind: str, path: str) -> list[str]:
+    """A stream would take another folder of the same name for its own later tasks."""
+    return [digest([str(paths.absolute(path))])[:8]] if kind == "stream" else []
 
 
 def _safe(name: str) -> str:
