@@ -107,6 +107,7 @@ def test_tasks_without_test_images_are_scored_on_validation_images(photos, comma
         *tiny.flags(data, run, changes={"data.test_fraction": 0})
     )
     command("evaluate", run, "--config.evaluation.split=validation")
-    [entry] = [e for e in evaluations(run).values() if e["settings"]["method"] == "knn"]
+    empty, entry = [e for e in evaluations(run).values() if e["settings"]["method"] == "knn"]
+    assert empty["accuracy"] == [[None, None]] * 2
     assert entry["settings"]["split"] == "validation"
     assert np.isfinite(np.array(entry["accuracy"], float)).all()

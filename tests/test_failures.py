@@ -227,7 +227,8 @@ def test_collapsed_features_raise_a_warning(photos, command, tmp_path):
 
 
 @pytest.mark.slow
-def test_running_out_of_memory_says_what_to_lower(photos, tmp_path):
+def test_running_out_of_memory_says_what_to_lower(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # One device.
     # The state fits in the limit. The step's 2 × 2,048 × 2,000,000 logits, 33 GB, do not.
     changes = {"train.batch_size": 2048, "objective.queue_size": 2_000_000}
     limited = ["sh", "-c", 'ulimit -v 12000000 && exec "$@"', "sh"]

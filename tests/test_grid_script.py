@@ -33,10 +33,12 @@ def test_every_cell_is_a_valid_command(table, runs, probes, command, monkeypatch
 
     def train(resolved, run):
         configs[run.path] = ConfigDict(resolved.to_dict(), type_safe=False)
+        return ""
 
     def evaluate(run, overrides, baseline):
         keys.override(configs[run.path], overrides)
         scored.append((run.path, plan.resolve(configs[run.path]).evaluation))
+        return ""
 
     monkeypatch.setattr(experiment, "train", train)
     monkeypatch.setattr(experiment, "evaluate", evaluate)
