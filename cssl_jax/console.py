@@ -21,7 +21,8 @@ def show_log() -> None:
     if not logger.handlers:
         logger.handlers, logger.propagate = [_AboveTheBar()], False
         logger.setLevel(logger.level or logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS talk about their internals.
+    # Orbax and TFDS talk about their internals, and log the errors that they also raise.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
 
 
 def show(text: str) -> None:
