@@ -15,7 +15,8 @@ GROUPS_WITH_IMAGES = 6
 
 _MEANINGS = {
     "n": "the finished runs in the row. ± is the sample deviation over their seeds.",
-    "before": "the accuracy in percent before any training, as a mean over the trained tasks.",
+    "before": "the accuracy in percent before any training, as a mean over the trained tasks "
+    "that the last encoder was scored on.",
     "final": "the same after all training.",
     "backward transfer": "how earlier tasks changed after their training. Below 0 is forgetting.",
     "stability": "how far earlier tasks end below their best. Lower is better.",
@@ -124,6 +125,9 @@ class Report:
         settings = ", ".join(f"{key}={value}" for key, value in self._evaluations[name].items())
         about = "Top-1 accuracy in percent. Each row is the encoder at one time."
         about += f" Means of {matrix.n} seeds." * (matrix.n > 1)
+        about += " The mean is over the trained tasks that the last row scores." * (
+            not matrix.is_transfer
+        )
         marks = " Bold is the task just trained, and italics are tasks not trained by then."
         table = markup.matrix(matrix) + tag("p", about + marks * (not matrix.is_transfer))
         draw = functools.partial(figures.accuracy_matrix, matrix)
