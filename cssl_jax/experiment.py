@@ -41,7 +41,8 @@ def _explaining_memory() -> Iterator[None]:
         raise UserError(
             f"There is not enough memory ({words[:200]}).\nLower train.batch_size or "
             "data.image_size, or any objective.queue_size or strategy.reservoir_size, or use more "
-            "devices. If it happened while scoring, lower evaluation.batch_size or "
+            "devices or train.rematerialize=True. If it happened while scoring, lower "
+            "evaluation.batch_size or "
             f"evaluation.finetune.batch_size.\n{ANEW}"
         ) from error
 

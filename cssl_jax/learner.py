@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
+from flax.core import FrozenDict
 from jax import Array
 
 from cssl_jax import losses, parallel
@@ -52,11 +53,15 @@ class Learner:
     strategy: Strategy
     optimizer: Optimizer
     views: Views
+    in_bfloat16: bool = False
 
     def init(self, seed: int, start: Model | None = None) -> TrainState:
         """The state before any task, with the encoder `start` or a random one."""
         encoder_key, heads_key, objective_key = jax.random.split(jax.random.key(seed), 3)
         model = start or Model().add("encoder", self.encoder, encoder_key)
+        model = model.replace(
+            modules=FrozenDict(encoder=self.encoder), in_bfloat16=self.in_bfloat16
+        )
         for i, (name, head) in enumerate(self.objective.heads(self.encoder).items()):
             model = model.add(name, head, jax.random.fold_in(heads_key, i))
         objective = self.objective.init(objective_key, model)

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+QUEUE_CHUNK = 2048
+
 
 def swap(x: Array) -> Array:
     """Views (a, b) as (b, a)."""
@@ -39,9 +41,37 @@ def queue_nce(
     positive = jnp.sum(anchors * positives, axis=-1)
     total = positive
     for queue in queues:
-        logits = jnp.einsum("vnd,vkd->vnk", anchors, queue)
-        total = jnp.logaddexp(total, jax.nn.logsumexp(logits, axis=-1))
+        total = jnp.logaddexp(total, _log_sum_exp(anchors, jax.lax.stop_gradient(queue)))
     return jnp.mean(total - positive)
+
+
+def _log_sum_exp(anchors: Array, queue: Array) -> Array:
+    """log Σ e^(q·neg), a chunk of the queue at a time, so that all the logits are never held.
+
+    Its gradient is the softmax's mean of the negatives, which is summed in the same pass.
+    """
+    chunks, rest = divmod(queue.shape[1], QUEUE_CHUNK)
+    if chunks < 2:
+        return jax.nn.logsumexp(jnp.einsum("vnd,vkd->vnk", anchors, queue), axis=-1)
+    q = jax.lax.stop_gradient(anchors)
+
+    def add(sums: tuple[Array, Array, Array], negatives: Array) -> tuple[Array, Array, Array]:
+        shift, total, weighted = sums
+        logits = jnp.einsum("vnd,vkd->vnk", q, negatives)
+        highest = jnp.maximum(shift, logits.max(axis=-1, keepdims=True))
+        weights, old = jnp.exp(logits - highest), jnp.exp(shift - highest)
+        total = old * total + weights.sum(axis=-1, keepdims=True)
+        return highest, total, old * weighted + jnp.einsum("vnk,vkd->vnd", weights, negatives)
+
+    def add_chunk(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return add(sums, jax.lax.dynamic_slice_in_dim(queue, i * QUEUE_CHUNK, QUEUE_CHUNK, axis=1))
+
+    zeros = jnp.zeros_like(q, jnp.result_type(q, queue))
+    sums = jax.lax.fori_loop(
+        0, chunks, add_chunk, (zeros[..., :1] - jnp.inf, zeros[..., :1], zeros)
+    )
+    shift, total, weighted = add(sums, queue[:, -rest:]) if rest else sums
+    return (shift + jnp.log(total))[..., 0] + jnp.sum((anchors - q) * weighted / total, axis=-1)
 
 
 def batch_nce(

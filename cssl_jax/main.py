@@ -15,6 +15,7 @@ from cssl_jax import (
     __version__,
     check_data,
     console,
+    cpu,
     embedding,
     experiment,
     export,
@@ -25,6 +26,7 @@ from cssl_jax import (
 from cssl_jax.config import files, keys
 from cssl_jax.config.plan import resolve
 from cssl_jax.config.run_names import run_name
+from cssl_jax.data import cache
 from cssl_jax.errors import UserError, explain
 from cssl_jax.flags import Overrides
 from cssl_jax.run_directory import RunDirectory
@@ -35,6 +37,7 @@ class _Terminated(KeyboardInterrupt):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    cpu.keep_freed_memory()
     console.show_log()
     sys.unraisablehook = _unless_abandoned
     in_main_thread = threading.current_thread() is threading.main_thread()
@@ -91,7 +94,8 @@ def _train(arguments: argparse.Namespace, overrides: Overrides) -> str:
     keys.override(config, overrides)
     changed = [key for key, value in as_written.items() if config[key] != value]
     name = run_name(files.locate(arguments.config)[0].stem, config, changed)
-    return experiment.train(resolve(config), _open(arguments.workdir or Path("runs", name)))
+    cache.keep_compiled_code((plan := resolve(config)).data)
+    return experiment.train(plan, _open(arguments.workdir or Path("runs", name)))
 
 
 def _evaluate(arguments: argparse.Namespace, overrides: Overrides) -> str:

@@ -22,7 +22,7 @@ class _Lines(io.TextIOBase):
 
 class Monitor:
     def __init__(self, directory: Path | None, run_step: int, run_steps: int) -> None:
-        self.run_step = run_step
+        self.directory, self.run_step = directory, run_step
         is_first, on_screen = hosts.is_first(), sys.stderr.isatty()
         self._log = events.Log(directory, run_step) if directory and is_first else None
         self._bar = tqdm(
@@ -57,7 +57,11 @@ class Monitor:
         if self._log:
             self._log.add(self.run_step, numbers)
         if "loss" in numbers:
-            self._bar.set_postfix_str(f"loss {numbers['loss']:.3f}", refresh=False)
+            rate, waiting = numbers["speed/images_per_second"], numbers["speed/waiting_for_data"]
+            words = (
+                f"loss {numbers['loss']:.3f}, {rate:,.0f} images/s, {waiting:.0%} waiting for data"
+            )
+            self._bar.set_postfix_str(words, refresh=False)
 
     def flush(self) -> None:
         if self._log:

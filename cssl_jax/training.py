@@ -5,17 +5,18 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from cssl_jax import parallel, signals
+from cssl_jax import hosts, parallel, signals
 from cssl_jax.checkpoints import Checkpoints, Position
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.learner import Learner, TrainState
 from cssl_jax.monitor import Monitor
+from cssl_jax.pace import Pace, traced
 from cssl_jax.settings import Count, Natural, Plural
 from cssl_jax.watch import Watch
 
@@ -27,6 +28,14 @@ class TrainSettings:
     epochs: Natural = 500  # Per task. With 0 the starting encoder is only scored.
     batch_size: Plural = 256  # Over all devices.
     log_every_steps: Count = 20
+    precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    rematerialize: bool = False
+    profile_steps: Natural = 0
+
+    @property
+    def in_bfloat16(self) -> bool:
+        is_accelerated = self.precision == "auto" and jax.default_backend() != "cpu"
+        return is_accelerated or self.precision == "bfloat16"
 
     def steps(self, images: int) -> int:
         return self.epochs * steps_per_epoch(images, self.batch_size)
@@ -71,7 +80,10 @@ class Trainer:
         last, checkpoints = int(state.steps), self.checkpoints
         watch = Watch(int(state.task), self.rate_key)
         underway: collections.deque = collections.deque()
-        for step, batch in enumerate(batches, start=int(state.step) + 1):
+        pace = Pace(self.settings.batch_size)
+        if self.settings.profile_steps and self.monitor.directory and hosts.is_first():
+            batches = traced(batches, self.settings.profile_steps, self.monitor.directory)
+        for step, batch in enumerate(pace.timed(batches), start=int(state.step) + 1):
             state, numbers = self.learner.step(state, batch)
             watch.add(step, numbers)
             # The hosts must stop and save at one step, so each acts on the votes of them all.
@@ -89,7 +101,7 @@ class Trainer:
             if logs or saves or stops or watch.is_full:
                 values = watch.check()
             if logs:
-                self.monitor.record(values)
+                self.monitor.record(values | pace.read())
             if stops:
                 stop.number = int(stops)
                 break

@@ -58,7 +58,8 @@ def logged(run):
     for file in sorted((run / "tensorboard").glob("events.*")):
         for event in LegacyEventFileLoader(str(file)).Load():
             for value in event.summary.value:
-                found[value.tag].append((event.step, value.simple_value))
+                is_timing = value.tag.startswith("speed/")
+                found[value.tag].append((event.step, None if is_timing else value.simple_value))
     return found
 
 

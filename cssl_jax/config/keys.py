@@ -15,7 +15,8 @@ from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
 # Keys that do not bear on what is trained, and so may change while a run goes on.
 _FREE = (
     *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
-    *("data.unreadable", "train.log_every_steps", "checkpoint.", "evaluation."),
+    *("data.unreadable", "train.log_every_steps", "train.rematerialize", "train.profile_steps"),
+    *("checkpoint.", "evaluation."),
 )
 _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 

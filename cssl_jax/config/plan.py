@@ -72,10 +72,11 @@ class Plan:
     @functools.cached_property
     def learner(self) -> Learner:
         encoder = self.encoder.build(self.data.image_size)
+        encoder = encoder.clone(rematerialize=self.train.rematerialize)
         own = {section: each for section, each in self.own.items() if not isinstance(each, str)}
         objective, strategy = (own.get(section, getattr(self, section)) for section in _METHODS)
         views = Views(self.data, self.augment, objective.views)
-        return Learner(encoder, objective, strategy, self.optimizer, views)
+        return Learner(encoder, objective, strategy, self.optimizer, views, self.train.in_bfloat16)
 
     def stages(self, held_out: Sequence[bool]) -> list[list[int]]:
         """The tasks that are trained together, in turn: one at a time, or all at once."""
@@ -97,7 +98,9 @@ def defaults(methods: str) -> ConfigDict:
     """Every key at its default, for `objective,strategy`. Setting an unknown key is an error."""
     objective, strategy = names.split(methods)
     plan = _typed({"objective": {"name": objective}, "strategy": {"name": strategy}})
-    return ConfigDict(plan.to_dict(), type_safe=False).lock()
+    config = ConfigDict(plan.to_dict(), type_safe=False).lock()
+    config.train.precision = "auto"  # The field's own default is for runs stored without the key.
+    return config
 
 
 def key_types(objective: str, strategy: str) -> dict[str, Any]:

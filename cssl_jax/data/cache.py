@@ -14,21 +14,35 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 
-from cssl_jax import storage
+from cssl_jax import cpu, storage
 from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.decode import Canvas
 
 log = logging.getLogger(__name__)
 
 _DECODER_VERSION = 3  # To be raised when `decode` gives other pixels.
+_COMPILED_BYTES = 10**9
 _HEADER = struct.Struct("<fI")  # The aspect ratio, and a checksum that exposes a torn record.
 
 
 def directory(settings: DataSettings) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cssl-jax"
     return Path(settings.cache_dir or default).expanduser()
+
+
+def keep_compiled_code(settings: DataSettings) -> None:
+    """Turns on JAX's compilation cache, unless the user has. Machines may share the directory."""
+    if settings.cache_gb and jax.config.jax_compilation_cache_dir is None:
+        folder = directory(settings) / "compiled" / digest([cpu.features()])
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def remember(key: str, compute: Callable[[], np.ndarray], settings: DataSettings) -> np.ndarray:

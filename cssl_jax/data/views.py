@@ -29,7 +29,9 @@ class Views:
             each = jax.vmap(self.recipe, (0, 0, 0, None, None))
             return each(keys, images, batch.aspects, index, self.data.image_size)
 
-        return batch.replace(views=self._normalise(jax.vmap(view)(jnp.arange(self.count))))
+        views = self._normalise(jax.vmap(view)(jnp.arange(self.count)))
+        # Otherwise the compiler repeats the last of the colour changes for each network.
+        return batch.replace(views=jax.lax.optimization_barrier(views))
 
     def centre(self, batch: Batch) -> Batch:
         """The batch with one view, for evaluation: `test_crop` of each image's shorter side."""

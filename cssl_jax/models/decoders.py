@@ -43,7 +43,7 @@ class MAEDecoder(nn.Module):
             patches = jnp.concatenate([x[:, :, 1:], jnp.broadcast_to(token, missing)], axis=2)
             patches = jnp.take_along_axis(patches, jnp.argsort(order)[..., None], axis=2)
             x = jnp.concatenate([x[:, :, :1], patches], axis=2)
-        x += sine_cosine_positions(self.layout.grid, self.width)
+        x += sine_cosine_positions(self.layout.grid, self.width).astype(x.dtype)
         for i in range(self.depth):
             x = Block(BlockShape(self.width, self.heads, self.layout), EPSILON, name=f"blocks.{i}")(
                 x

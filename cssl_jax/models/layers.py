@@ -10,13 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cssl_jax import parallel
+from cssl_jax import cpu, parallel
 
 
 def conv(features: int, size: int, name: str, stride: int = 1, padding: int = 0) -> nn.Module:
     init = normal(math.sqrt(2 / (size * size * features)))
     return nn.Conv(
-        features, (size, size), stride, padding, use_bias=False, kernel_init=init, name=name
+        features,
+        (size, size),
+        stride,
+        padding,
+        use_bias=False,
+        kernel_init=init,
+        conv_general_dilated=cpu.conv_general_dilated,
+        name=name,
     )
 
 

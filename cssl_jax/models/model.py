@@ -11,6 +11,9 @@ from jax import Array
 
 from cssl_jax import parallel
 
+# With `in_bfloat16` these compute in it. Their weights, statistics and outputs stay in float32.
+_COSTLY = ("encoder", "decoder")
+
 
 class Model(struct.PyTreeNode):
     """Named parts (encoder, projector, ...) as one pytree. The modules are its static side.
@@ -21,6 +24,7 @@ class Model(struct.PyTreeNode):
     modules: FrozenDict = struct.field(pytree_node=False, default=FrozenDict())
     params: dict[str, Any] = struct.field(default_factory=dict)
     batch_stats: dict[str, Any] = struct.field(default_factory=dict)
+    in_bfloat16: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def feature_dim(self) -> int:
@@ -58,6 +62,9 @@ class Model(struct.PyTreeNode):
     def apply(self, name: str, x: Array, *, train: bool, **options: Any) -> tuple[Array, Self]:
         """A part's output, and the model with the running statistics that the pass leaves."""
         variables = self._variables(name)
+        if is_reduced := self.in_bfloat16 and name in _COSTLY:
+            x, options = _reduced((x, options))
+            variables |= _reduced({k: v for k, v in variables.items() if k != "batch_stats"})
         measures = train and "adapters" in variables
         mutable = ["batch_stats"] + ["attention"] * measures
         y, changed = self.modules[name].apply(variables, x, train, mutable=mutable, **options)
@@ -68,7 +75,7 @@ class Model(struct.PyTreeNode):
                 for block, records in changed["attention"].items()
             }
             statistics["adapters"] = parallel.mean(means)
-        return y, self.replace(batch_stats=statistics)
+        return y.astype(float) if is_reduced else y, self.replace(batch_stats=statistics)
 
     def attention(self, views: Array) -> list[dict[str, Array]]:
         """For each block, the `entropy` and `distance` of its attention: [view, image, head]."""
@@ -94,3 +101,11 @@ class Model(struct.PyTreeNode):
             params={**self.params, name: params},
             batch_stats={**self.batch_stats, name: batch_stats},
         )
+
+
+def _reduced(tree: Any) -> Any:
+    def cast(x: Any) -> Any:
+        is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(jnp.bfloat16) if is_float else x
+
+    return jax.tree.map(cast, tree)

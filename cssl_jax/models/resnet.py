@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from cssl_jax.models.layers import BatchNorm, conv
@@ -38,6 +39,7 @@ class ResNet(nn.Module):
     bottleneck: bool = False
     small_stem: bool = False
     small_stem_padding: int = 1
+    rematerialize: bool = False
 
     input_shape = (32, 32, 3)  # For initialisation; the weights suit any size.
 
@@ -67,6 +69,7 @@ class ResNet(nn.Module):
         x = nn.relu(BatchNorm(name="bn1")(x, train))
         if not self.small_stem:
             x = jax.vmap(lambda view: nn.max_pool(view, (3, 3), (2, 2), ((1, 1), (1, 1))))(x)
+        block = nn.remat(Block, static_argnums=(2,)) if self.rematerialize and train else Block
         for name, (width, stride) in self.blocks.items():
-            x = Block(width, stride, self.bottleneck, name=name)(x, train)
-        return x.mean(axis=(-3, -2))
+            x = block(width, stride, self.bottleneck, name=name)(x, train)
+        return x.mean(axis=(-3, -2), dtype=jnp.promote_types(x.dtype, jnp.float32))

@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jax import Array
 
-from cssl_jax.models.attention import Block, BlockShape
+from cssl_jax.models.attention import BlockShape
 from cssl_jax.models.layers import layer_norm, transformer_linear
 from cssl_jax.models.transformer import PatchEmbedding, Replaced, Transformer
 from cssl_jax.models.windows import Layout
@@ -18,6 +18,7 @@ class Swin(Transformer):
     width: int
     heads: int
     window: int
+    rematerialize: bool = False
 
     @property
     def blocks(self) -> dict[str, BlockShape]:
@@ -54,7 +55,9 @@ class Swin(Transformer):
         for i, (name, shape) in enumerate(self.blocks.items()):
             if x.shape[-1] != shape.width:
                 x = Merging(shape.layout.grid, name=name.replace("blocks.0", "downsample"))(x)
-            x = Block(shape, _EPSILON, name=name)(x, None if kept is None else kept[i])
+            x = self.block_class(train)(shape, _EPSILON, name=name)(
+                x, None if kept is None else kept[i]
+            )
         x = layer_norm("norm", _EPSILON)(x)
         return x.mean(axis=-2) if pooled else x
 

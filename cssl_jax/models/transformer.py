@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax.models.attention import BlockShape
+from cssl_jax.models.attention import Block, BlockShape
 from cssl_jax.models.layers import uniform
 
 
@@ -29,6 +29,10 @@ class Transformer(nn.Module):
 
     image_size: int
     patch_size: int
+
+    @nn.nowrap
+    def block_class(self, train: bool) -> type[Block]:
+        return nn.remat(Block) if self.rematerialize and train else Block
 
     @property
     def blocks(self) -> dict[str, BlockShape]:

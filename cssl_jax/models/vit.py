@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cssl_jax.models.attention import Block, BlockShape
+from cssl_jax.models.attention import BlockShape
 from cssl_jax.models.layers import layer_norm, normal
 from cssl_jax.models.transformer import PatchEmbedding, Replaced, Transformer
 from cssl_jax.models.windows import Layout
@@ -20,6 +20,7 @@ class ViT(Transformer):
     heads: int
     mean_pooling: bool = False  # The features are the patches' mean, not the class token.
     fixed_positions: bool = False  # They start as sines and cosines, and are not trained.
+    rematerialize: bool = False
 
     @property
     def layout(self) -> Layout:
@@ -49,7 +50,9 @@ class ViT(Transformer):
         first = self.param("cls_token", normal(1e-6), (1, 1, self.width)) + positions[:, :1]
         x = jnp.concatenate([jnp.broadcast_to(first, x[..., :1, :].shape), x], axis=-2)
         for i, (name, shape) in enumerate(self.blocks.items()):
-            x = Block(shape, EPSILON, name=name)(x, None if kept is None else kept[i])
+            x = self.block_class(train)(shape, EPSILON, name=name)(
+                x, None if kept is None else kept[i]
+            )
         x = layer_norm("norm", EPSILON)(x)
         if not pooled:
             return x
