@@ -1,0 +1,1 @@
+"""Times cssl-jax beside a PyTorch baseline. `launch/benchmark.sh` runs it."""

@@ -1,0 +1,115 @@
+"""Whole training steps of a second task, from images in memory, with their augmentation."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cssl_jax import load_config
+from cssl_jax.config.plan import Plan
+from cssl_jax.data.dataset import from_arrays
+from cssl_jax.data.loader import Loader
+from cssl_jax.learner import Learner, TrainState
+
+from . import torch_steps
+from .bench import Bench, Work
+from .pictures import picture
+from .torch_data import Feed
+
+
+def paper(bench: Bench) -> dict[str, Any]:
+    config = load_config("cifar100:moco,augneg")
+    config.train.batch_size = bench.size(smoke=4, cpu=32, gpu=config.train.batch_size)
+    if bench.smoke:
+        config.encoder.update(depths=(1, 1), width=8)
+        config.objective.queue_size = 64
+    return _measure(bench, config, torch_steps.AugNeg, cpu_steps=1, compile_seconds=100)
+
+
+def small(bench: Bench) -> dict[str, Any]:
+    config = load_config("folder:moco,augneg")
+    config.data.canvas_scale = 1.0
+    if bench.smoke:
+        config.encoder.depths, config.train.batch_size = (1,), 4
+    return _measure(bench, config, torch_steps.AugNeg, cpu_steps=8, compile_seconds=80)
+
+
+def mae(bench: Bench) -> dict[str, Any]:
+    config = _masked(bench, "mae,finetune")
+    config.encoder.name = "vit_tiny"
+    if bench.smoke:
+        config.encoder.depths = (1,)
+        config.objective.update(decoder_depth=1, decoder_width=32, decoder_heads=2)
+    return _measure(bench, config, torch_steps.MAE, cpu_steps=1, compile_seconds=60)
+
+
+def simmim(bench: Bench) -> dict[str, Any]:
+    plain, glad = (_masked(bench, f"simmim,{strategy}") for strategy in ("finetune", "glad"))
+    for config in [plain, glad] if bench.smoke else []:
+        config.encoder.update(depths=(2, 1), width=12)
+        config.objective.mask_size = 8
+    part = _measure(bench, plain, torch_steps.SimMIM, cpu_steps=1, compile_seconds=100, glad=glad)
+    return part | {"glad_overhead": round(part["medians"]["glad"] / part["medians"]["ours"], 3)}
+
+
+def second_task(learner: Learner) -> TrainState:
+    """At the first step of a long one."""
+    state = learner.init(seed=0)
+    for index in range(2):
+        state = learner.begin_task(state, index, steps=10**6, steps_per_epoch=10**3)
+    return state
+
+
+def _masked(bench: Bench, methods: str) -> ConfigDict:
+    config = load_config(f"imagenet_split:{methods}")
+    config.train.batch_size = bench.size(smoke=2, cpu=8, gpu=config.train.batch_size)
+    if bench.smoke:
+        config.data.image_size, config.evaluation.image_size = 32, 0
+    return config
+
+
+def _measure(
+    bench: Bench,
+    config: ConfigDict,
+    baseline: type[torch_steps.Step],
+    cpu_steps: int,
+    compile_seconds: float,
+    **variants: ConfigDict,
+) -> dict[str, Any]:
+    plan = bench.plan(config)
+    learner, size, side = plan.learner, plan.train.batch_size, plan.data.canvas_size
+    images = np.stack([picture(i, side, side) for i in range(2 * size)])
+    zeros = np.zeros(len(images), int)
+    feed = Feed(images, learner.views, size, bench.workers, bench.device)
+
+    def theirs(step: torch_steps.Step) -> Work:
+        return lambda count: [step(views) for views, _ in feed.batches(count)]
+
+    state = second_task(learner)
+    eager, compiled = baseline(learner, state, bench), baseline(learner, state, bench)
+    compiled.compile()
+    with Loader(from_arrays(["all"], images, zeros, zeros > 0, "pictures"), plan.data) as loader:
+        sides = {"ours": _ours(plan, state, loader)}
+        sides |= {"pytorch": theirs(eager), "pytorch_compiled": theirs(compiled)}
+        for name, other in zip(variants, map(bench.plan, variants.values()), strict=True):
+            sides[name] = _ours(other, second_task(other.learner), loader)
+        # A turn begins with no batch ready, so on a GPU it is long against the workers' number.
+        count = bench.size(smoke=2, cpu=cpu_steps, gpu=max(32, 8 * bench.workers))
+        part = bench.race(sides, count, compile_seconds)
+    parameters = sum(weight.numel() for weight in eager.model.parameters())
+    return {"batch_size": size, "image_size": plan.data.image_size, "parameters": parameters} | part
+
+
+def _ours(plan: Plan, state: TrainState, loader: Loader) -> Work:
+    images = np.arange(len(loader.dataset.labels))
+
+    def work(count: int) -> TrainState:
+        nonlocal state
+        batches = loader.shuffled(images, plan.train.batch_size, (0, 1), range(count))
+        with contextlib.closing(batches):
+            for batch in batches:
+                state, _ = plan.learner.step(state, batch)
+        return state
+
+    return work

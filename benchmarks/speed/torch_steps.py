@@ -1,0 +1,175 @@
+"""The baseline's training steps. Each starts from a state of ours, and keeps its first rate.
+
+The networks run under autocast where ours use bfloat16, and the losses in float32.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from timm.models.swin_transformer import SwinTransformerBlock
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cssl_jax.learner import Learner, TrainState
+
+from .bench import Bench
+from .torch_models import convert
+
+
+def queue_nce(
+    anchors: Tensor, positives: Tensor, queues: Sequence[Tensor], temperature: float
+) -> Tensor:
+    anchors = anchors / temperature
+    positive = (anchors * positives).sum(-1)
+    totals = [positive, *((anchors @ queue.mT).logsumexp(-1) for queue in queues)]
+    return (torch.stack(totals).logsumexp(0) - positive).mean()
+
+
+class Step:
+    def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
+        self.model, self.device = convert(state.model, bench.device), bench.device
+        self.objective: Any = learner.objective
+        self.settings, self.rate = learner.optimizer, learner.optimizer.warmup_from or 1e-4
+        self.weights = [w for w in self.model.parameters() if w.requires_grad]
+        self.autocast = functools.partial(
+            torch.autocast, bench.device, torch.bfloat16, bench.bfloat16
+        )
+
+    def compile(self) -> None:
+        raise NotImplementedError
+
+    def __call__(self, views: list[Tensor]) -> Tensor:
+        """Takes a step, and returns the loss from before it."""
+        raise NotImplementedError
+
+
+class AugNeg(Step):
+    """MoCo with AugNeg's two losses, LARS, the momentum network and the two queues."""
+
+    def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
+        super().__init__(learner, state, bench)
+        self.strategy: Any = learner.strategy
+        self.momentum = convert(state.objective["momentum"], self.device).requires_grad_(False)
+        self.teacher = convert(state.strategy["teacher"], self.device).requires_grad_(False)
+        self.teacher.train(self.strategy.teacher_statistics == "batch")
+        self.followed = [w for name in self.momentum for w in self.model[name].parameters()]
+        self.queues = [
+            torch.tensor(np.asarray(own["queue"].entries), device=self.device)
+            for own in (state.objective, state.strategy)
+        ]
+        self.pointer, self.contrast = 0, queue_nce
+        self.sgd = torch.optim.SGD(self.weights, self.rate, self.settings.momentum, fused=True)
+
+    def compile(self) -> None:
+        for network in self.model, self.momentum, self.teacher:
+            network["encoder"] = torch.compile(network["encoder"], dynamic=False)
+        self.contrast = torch.compile(queue_nce, dynamic=False)
+
+    def __call__(self, views: list[Tensor]) -> Tensor:
+        def embed(network: nn.ModuleDict) -> list[Tensor]:
+            return [network["projector"](network["encoder"](view)) for view in views]
+
+        with self.autocast():
+            online = embed(self.model)
+            outputs = [online, [self.model["distill_predictor"](z) for z in online]]
+            with torch.no_grad():
+                outputs += [embed(self.momentum), embed(self.teacher)]
+        z, p, k, f = (functional.normalize(torch.stack(x).float(), dim=-1) for x in outputs)
+
+        # View a meets the queues of view b.
+        l1 = self.contrast(z.flip(0), k, self.queues, self.objective.temperature)
+        l2 = self.contrast(p.flip(0), f.flip(0), self.queues, self.objective.temperature)
+        loss = l1 + self.strategy.distill_weight * l2
+        self.sgd.zero_grad()
+        loss.backward()
+
+        with torch.no_grad():
+            self._lars()
+            share = 1 - self.objective.ema_decay[0]
+            torch._foreach_lerp_(list(self.momentum.parameters()), self.followed, share)
+            size = self.queues[0].shape[1]
+            slots = (self.pointer + torch.arange(k.shape[1], device=self.device)) % size
+            self.queues[0][:, slots], self.queues[1][:, slots] = k, f
+            self.pointer += k.shape[1]
+        return loss.detach()
+
+    def _lars(self) -> None:
+        """On all tensors at once, and without waiting for the device."""
+        weights, decay = self.weights, self.settings.weight_decay
+        gradients = [w.grad for w in weights]
+        w_norm, g_norm = (torch.stack(torch._foreach_norm(x)) for x in (weights, gradients))
+        trust = self.settings.lars_eta * w_norm / (g_norm + decay * w_norm + 1e-8)
+        q = torch.where((w_norm > 0) & (g_norm > 0), (trust / self.rate).clamp(max=1), 1)
+        torch._foreach_add_(gradients, weights, alpha=decay)
+        torch._foreach_mul_(gradients, q.unbind())
+        self.sgd.step()
+
+
+class Masked(Step):
+    def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
+        super().__init__(learner, state, bench)
+        self.squares = self.objective.squares(learner.encoder)
+        self.hidden_count = self.objective.hidden_count(learner.encoder)
+        groups = [
+            {"params": [w for w in self.weights if (w.ndim > 1) == decays], "weight_decay": decay}
+            for decays, decay in ((True, self.settings.weight_decay), (False, 0.0))
+        ]
+        self.adamw = torch.optim.AdamW(groups, self.rate, self.settings.adam_betas, fused=True)
+
+    def compile(self) -> None:
+        """Block by block: those of one shape share their code, which saves minutes."""
+        for module in self.model.modules():
+            if isinstance(module, Block | SwinTransformerBlock):
+                module.compile(dynamic=False)
+
+    def __call__(self, views: list[Tensor]) -> Tensor:
+        ranks = torch.rand(len(views[0]), self.squares, device=self.device).argsort()
+        loss = self.loss(views[0], ranks < self.hidden_count)
+        self.adamw.zero_grad()
+        loss.backward()
+        if self.settings.clip_norm:
+            nn.utils.clip_grad_norm_(self.weights, self.settings.clip_norm, foreach=True)
+        self.adamw.step()
+        return loss.detach()
+
+    def loss(self, images: Tensor, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class MAE(Masked):
+    def loss(self, images: Tensor, hidden: Tensor) -> Tensor:
+        vit, order = self.model["encoder"], hidden.byte().argsort(stable=True)
+        with self.autocast():
+            x = vit.patch_embed(images) + vit.pos_embed[:, 1:]
+            x = x.take_along_dim(order[:, : -self.hidden_count, None], 1)
+            first = (vit.cls_token + vit.pos_embed[:, :1]).expand(len(x), -1, -1)
+            tokens = vit.norm(vit.blocks(torch.cat([first, x], 1)))
+            predictions = self.model["decoder"](tokens, order)
+        targets = _patches(images, vit.patch_embed.patch_size[0])
+        variance, mean = torch.var_mean(targets, -1, keepdim=True)
+        errors = (predictions.float() - (targets - mean) / (variance + 1e-6).sqrt()).square()
+        return (errors.mean(-1) * hidden).sum() / hidden.sum()
+
+
+class SimMIM(Masked):
+    """On Swin, with squares as large as the last stage's tokens."""
+
+    def loss(self, images: Tensor, hidden: Tensor) -> Tensor:
+        swin, size = self.model["encoder"], self.objective.mask_size
+        grid, each = images.shape[-1] // size, size // swin.patch_embed.patch_size[0]
+        where = hidden.view(-1, grid, grid, 1).repeat_interleave(each, 1).repeat_interleave(each, 2)
+        with self.autocast():
+            x = torch.where(where, self.model["mask"]["mask_token"], swin.patch_embed(images))
+            predictions = self.model["decoder"](swin.norm(swin.layers(x)).flatten(1, 2))
+        errors = (predictions.float() - _patches(images, size)).abs()
+        return (errors.mean(-1) * hidden).sum() / hidden.sum()
+
+
+def _patches(images: Tensor, size: int) -> Tensor:
+    grid = images.shape[-1] // size
+    x = images.permute(0, 2, 3, 1).reshape(-1, grid, size, grid, size, 3)
+    return x.transpose(2, 3).reshape(len(images), grid * grid, -1)

@@ -1,0 +1,47 @@
+"""The benchmark's PyTorch baseline does the same work as our step."""
+
+import jax
+import numpy as np
+import pytest
+
+from cssl_jax import load_config, parallel
+from cssl_jax.config.plan import resolve
+
+
+@pytest.mark.torch
+def test_the_augneg_baseline_has_our_losses_from_the_same_weights_and_views():
+    import torch
+
+    from benchmarks.speed import steps, torch_steps
+    from benchmarks.speed.bench import Bench
+
+    config = load_config("cifar100:moco,augneg")
+    config.data.image_size = 8
+    config.encoder.update(depths=(1, 1), width=4)
+    config.objective.update(
+        projector_hidden_dim=16, embedding_dim=8, queue_size=12, ema_decay=(0.5, 0.5)
+    )
+    config.strategy.predictor_hidden_dim = 16
+    # A high and constant rate, so that the later losses depend on LARS and the momentum network.
+    config.optimizer.update(learning_rate=0.5, warmup_from=0.5, base_batch_size=8)
+    learner, rng = resolve(config).learner, np.random.default_rng(0)
+
+    def shaken(model):
+        params = jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype("f"), model.params)
+        return model.replace(params=params)
+
+    state = steps.second_task(learner)
+    teacher = shaken(state.strategy["teacher"])
+    state = state.replace(model=shaken(state.model), strategy=state.strategy | {"teacher": teacher})
+    baseline = torch_steps.AugNeg(learner, state, Bench("cpu", cores=1))
+
+    def step(state, batch):
+        batch = learner.augment(state, batch)
+        return *learner.learn(state, batch), parallel.gather(batch.views)
+
+    step, like = parallel.across_devices(step), learner.views.batch_like(8)
+    for _ in range(3):
+        batch = like.replace(canvases=rng.integers(0, 256, like.canvases.shape, np.uint8))
+        state, numbers, views = step(state, batch)
+        loss = baseline(list(torch.tensor(np.asarray(views)).permute(0, 1, 4, 2, 3)))
+        assert loss.item() == pytest.approx(float(numbers["loss"]), rel=1e-4)
