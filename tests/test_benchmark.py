@@ -6,6 +6,7 @@ import pytest
 
 from cssl_jax import load_config, parallel
 from cssl_jax.config.plan import resolve
+from cssl_jax.data.batch import Batch
 
 
 @pytest.mark.torch
@@ -16,8 +17,8 @@ def test_the_augneg_baseline_has_our_losses_from_the_same_weights_and_views():
     from benchmarks.speed.bench import Bench
 
     config = load_config("cifar100:moco,augneg")
-    config.data.image_size = 8
-    config.encoder.update(depths=(1, 1), width=4)
+    # With a width of 4, PyTorch's channels-last backward pass crashes on a CPU.
+    config.encoder.update(depths=(1, 1), width=16)
     config.objective.update(
         projector_hidden_dim=16, embedding_dim=8, queue_size=12, ema_decay=(0.5, 0.5)
     )
@@ -35,13 +36,13 @@ def test_the_augneg_baseline_has_our_losses_from_the_same_weights_and_views():
     state = state.replace(model=shaken(state.model), strategy=state.strategy | {"teacher": teacher})
     baseline = torch_steps.AugNeg(learner, state, Bench("cpu", cores=1))
 
-    def step(state, batch):
-        batch = learner.augment(state, batch)
-        return *learner.learn(state, batch), parallel.gather(batch.views)
+    @parallel.across_devices
+    def step(state, images):
+        batch = Batch(None, None, labels=np.zeros(len(images)), views=images.swapaxes(0, 1))
+        return learner.learn(state, batch)
 
-    step, like = parallel.across_devices(step), learner.views.batch_like(8)
     for _ in range(3):
-        batch = like.replace(canvases=rng.integers(0, 256, like.canvases.shape, np.uint8))
-        state, numbers, views = step(state, batch)
-        loss = baseline(list(torch.tensor(np.asarray(views)).permute(0, 1, 4, 2, 3)))
+        images = rng.standard_normal((8, 2, 6, 6, 3), np.float32)  # [image, view, ...]
+        state, numbers = step(state, images)
+        loss = baseline(list(torch.tensor(images).permute(1, 0, 4, 2, 3)))
         assert loss.item() == pytest.approx(float(numbers["loss"]), rel=1e-4)

@@ -24,7 +24,7 @@ def paper(bench: Bench) -> dict[str, Any]:
     if bench.smoke:
         config.encoder.update(depths=(1, 1), width=8)
         config.objective.queue_size = 64
-    return _measure(bench, config, torch_steps.AugNeg, cpu_steps=1, compile_seconds=100)
+    return _measure(bench, config, torch_steps.AugNeg, cpu_steps=1, compile_seconds=120)
 
 
 def small(bench: Bench) -> dict[str, Any]:

@@ -5,7 +5,7 @@ The networks run under autocast where ours use bfloat16, and the losses in float
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cssl_jax.learner import Learner, TrainState
+from cssl_jax.strategies.cassle import CaSSLe
 
 from .bench import Bench
 from .torch_models import convert
@@ -52,7 +53,7 @@ class AugNeg(Step):
 
     def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
         super().__init__(learner, state, bench)
-        self.strategy: Any = learner.strategy
+        self.strategy = cast(CaSSLe, learner.strategy)
         self.momentum = convert(state.objective["momentum"], self.device).requires_grad_(False)
         self.teacher = convert(state.strategy["teacher"], self.device).requires_grad_(False)
         self.teacher.train(self.strategy.teacher_statistics == "batch")
@@ -70,15 +71,17 @@ class AugNeg(Step):
         self.contrast = torch.compile(queue_nce, dynamic=False)
 
     def __call__(self, views: list[Tensor]) -> Tensor:
-        def embed(network: nn.ModuleDict) -> list[Tensor]:
-            return [network["projector"](network["encoder"](view)) for view in views]
+        def unit(outputs: list[Tensor]) -> Tensor:
+            return functional.normalize(torch.stack(outputs).float(), dim=-1)
+
+        def embed(network: nn.ModuleDict) -> Tensor:
+            return unit([network["projector"](network["encoder"](view)) for view in views])
 
         with self.autocast():
-            online = embed(self.model)
-            outputs = [online, [self.model["distill_predictor"](z) for z in online]]
+            z = embed(self.model)
+            p = unit([self.model["distill_predictor"](view) for view in z])
             with torch.no_grad():
-                outputs += [embed(self.momentum), embed(self.teacher)]
-        z, p, k, f = (functional.normalize(torch.stack(x).float(), dim=-1) for x in outputs)
+                k, f = embed(self.momentum), embed(self.teacher)
 
         # View a meets the queues of view b.
         l1 = self.contrast(z.flip(0), k, self.queues, self.objective.temperature)
