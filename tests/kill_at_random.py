@@ -1,6 +1,6 @@
 """Kills a tiny run with SIGKILL at random moments, and compares its end with an undisturbed one's.
 
-    python tests/kill_at_random.py --kills=30 moco,augneg vicreg,der byol,ewc
+    python tests/kill_at_random.py --kills=30 moco,augneg simclr,der byol,ewc
 
 Nearly all of a tiny run's time is its start, so a moment is drawn as a place and a delay: the n-th
 step, save, score, task's start or file after a start, and up to 30 ms after that.
