@@ -24,6 +24,14 @@ def check_hosts(plan: Plan) -> None:
     hosts.require_same({k: v for k, v in values.items() if not k.endswith(_PER_HOST)}, "config")
 
 
+def inherit(run: RunDirectory, plan: Plan) -> Plan:
+    """The precision `auto` gives way to one that the run has been trained in."""
+    if plan.train.precision != "auto" or not run.is_run or not run.has_training:
+        return plan
+    train = dataclasses.replace(plan.train, precision=run.plan().train.precision)
+    return dataclasses.replace(plan, train=train)
+
+
 def check_plan(run: RunDirectory, plan: Plan) -> None:
     """Refuses a directory that holds something else, or training done with other settings."""
     if hosts.from_first(run.path.is_file):

@@ -52,6 +52,7 @@ def train(plan: Plan, run: RunDirectory) -> str:
     """Starts, resumes or continues the run, and returns its closing tables."""
     admission.check_hosts(plan)
     check_devices(plan, training=True)
+    plan = admission.inherit(run, plan)
     admission.check_plan(run, plan)
     past = admission.past(run) if plan.scenario.kind == "stream" else None
     dataset = sources.load(plan.data, plan.scenario.domains, past)

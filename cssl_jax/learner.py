@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -124,6 +125,11 @@ class Learner:
         return parallel.across_devices(
             lambda state, batch: self.learn(state, self.augment(state, batch)), donate=True
         )
+
+    def release_step(self) -> None:
+        """Frees the code that has been compiled for `step`."""
+        vars(self).pop("step", None)
+        gc.collect()
 
     def augment(self, state: TrainState, batch: Batch) -> Batch:
         return self.views.augment(batch, state.key(_AUGMENT))

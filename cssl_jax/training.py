@@ -53,7 +53,10 @@ class Trainer:
     def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
         per_epoch = steps_per_epoch(len(images), self.settings.batch_size)
         steps, classes = self.settings.steps(len(images)), self.loader.classes(images)
-        return self.learner.begin_task(state, index, steps, per_epoch, classes)
+        begun = self.learner.begin_task(state, index, steps, per_epoch, classes)
+        if self.checkpoints and jax.tree.structure(begun) != jax.tree.structure(state):
+            self.learner.release_step()  # Or a state that grows would leave one for each task.
+        return begun
 
     def finish(self, state: TrainState, images: np.ndarray) -> TrainState:
         """Trains from the state's step to the task's last, then ends the task and saves it.

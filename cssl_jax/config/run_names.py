@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from cssl_jax import paths
 from cssl_jax.config import keys
-from cssl_jax.config.plan import Plan
+from cssl_jax.config.plan import Plan, defaults
 from cssl_jax.data.dataset import digest
 
 _MAX_LENGTH = 120
@@ -29,7 +29,10 @@ def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
 
 def digest_name(plan: Plan) -> str:
     """For a config made in Python: the methods, and a digest of what affects the weights."""
-    values = [f"{k}={v}" for k, v in keys.flatten(plan.to_dict()).items() if not keys.is_free(k)]
+    # Only what differs from the defaults, so that a later release's new keys change no name.
+    usual = keys.flatten(defaults(f"{plan.objective_name},{plan.strategy_name}").to_dict())
+    changed = {k: v for k, v in keys.flatten(plan.to_dict()).items() if v != usual[k]}
+    values = [f"{k}={v}" for k, v in sorted(changed.items()) if not keys.is_free(k)]
     parts = [*values, Path(plan.data.path).name, *plan.own_methods.values()]
     parts += _place(plan.scenario.kind, plan.data.path)
     return _safe(f"{plan.title.replace(', ', '-')}-{digest(parts)[:8]}")
