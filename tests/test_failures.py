@@ -229,11 +229,10 @@ def test_collapsed_features_raise_a_warning(photos, command, tmp_path):
 @pytest.mark.slow
 def test_running_out_of_memory_says_what_to_lower(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # One device.
-    # The state fits in the limit. The step's 2 × 2,048 × 2,000,000 logits, 33 GB, do not.
-    changes = {"train.batch_size": 2048, "objective.queue_size": 2_000_000}
+    # The state fits in the limit. The step's 100,000 × 100,000 logits, 40 GB, do not.
+    flags = tiny.flags(photos, tmp_path, "simclr,finetune", {"train.batch_size": 50_000})
     limited = ["sh", "-c", 'ulimit -v 12000000 && exec "$@"', "sh"]
-    arguments = [*limited, *MAIN, *tiny.flags(photos, tmp_path, changes=changes)]
-    child = subprocess.run(arguments, capture_output=True, text=True)
+    child = subprocess.run([*limited, *MAIN, *flags], capture_output=True, text=True, timeout=300)
     assert child.returncode == 2, child.stderr
     assert "not enough memory" in child.stderr
     assert "Lower train.batch_size" in child.stderr

@@ -151,6 +151,7 @@ def test_glad_widens_the_spread_of_the_heads_entropies_on_real_digits(command, t
 def test_the_script_chains_the_runs_of_table_2(tmp_path):
     objective = "mae"  # It needs the most flags from the script.
     script = shutil.copy(Path(__file__).parents[1] / "launch/glad.sh", tmp_path)
+    shutil.copy(Path(__file__).parents[1] / "launch/commands.sh", tmp_path)
     (tmp_path / "local.sh").write_text(f'#!/bin/sh\n"{sys.executable}" -m cssl_jax.main "$@"\n')
     (tmp_path / "local.sh").chmod(0o755)
     smaller = {
