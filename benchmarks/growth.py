@@ -55,7 +55,8 @@ def measure(name: str, tasks: int, images: int, steps: int) -> list[tuple[float,
         config.encoder.depths = (1,)
         config.scenario.num_tasks = tasks
         config.train.update(batch_size=_BATCH, epochs=epochs)
-        config.evaluation.update(methods=("knn",), scope="per_task", tasks=(0,), report=False)
+        # Scoring reads a task's images first, so even its one epoch finds them in the cache.
+        config.evaluation.update(methods=("knn",), scope="per_task", tasks=(0, 1), report=False)
         with mock.patch.object(Monitor, "advance", timed), mock.patch.object(console, "show"):
             cssl_jax.run(config, f"{folder}/run")
     return [(1e3 * statistics.median(np.diff(times[i])), resident[i]) for i in range(tasks)]

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import torch
 
-from cssl_jax import paths, storage
+from cssl_jax import cpu, paths, storage
 from cssl_jax.errors import UserError
 
 from . import host_pipeline, linear_probe, queue_loss, steps
@@ -33,6 +33,7 @@ PARTS = {
 
 
 def main() -> None:
+    cpu.keep_freed_memory()  # As the command does. PyTorch gains from it too.
     parser = argparse.ArgumentParser("launch/benchmark.sh", description=__doc__)
     parser.add_argument("--out", required=True, metavar="FILE.json", help="renewed after each part")
     parser.add_argument("--only", default=",".join(PARTS), help=f"some of {', '.join(PARTS)}")
