@@ -54,7 +54,8 @@ class Trainer:
         per_epoch = steps_per_epoch(len(images), self.settings.batch_size)
         steps, classes = self.settings.steps(len(images)), self.loader.classes(images)
         begun = self.learner.begin_task(state, index, steps, per_epoch, classes)
-        if self.checkpoints and jax.tree.structure(begun) != jax.tree.structure(state):
+        structures = {jax.tree.structure(each) for each in (state, begun)}
+        if self.checkpoints and len(structures) > 1:
             self.learner.release_step()  # Or a state that grows would leave one for each task.
         return begun
 
