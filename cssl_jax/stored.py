@@ -9,10 +9,8 @@ from cssl_jax import paths, storage
 from cssl_jax.config.plan import Plan
 from cssl_jax.errors import UserError, some
 from cssl_jax.models.model import Model
-from cssl_jax.run_directory import RunDirectory
+from cssl_jax.run_directory import CONTENTS, RunDirectory
 from cssl_jax.strategies.glad import GLAD
-
-_RUN_FOLDERS = ("encoders", "heads", "checkpoints", "tensorboard")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +69,7 @@ def check_out(path: Path, suffix: str) -> Path:
     if out.suffix != suffix:
         raise UserError(f"--out is {out}. Give a name that ends in {suffix}.")
     for folder in paths.absolute(out).parents:
-        if folder.name in _RUN_FOLDERS and RunDirectory(folder.parent).is_run:
+        if folder.name in CONTENTS and RunDirectory(folder.parent).is_run:
             raise UserError(f"--out is in {folder}, among a run's own files. Choose another place.")
     trial = out.with_name(f".{out.name}.{os.getpid()}")
     try:

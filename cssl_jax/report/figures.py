@@ -115,8 +115,7 @@ def losses(run: Run, curves: Curves) -> Figure:
     heights = [2 if panel == "loss" else 1 for panel in shown]
     figure = Figure((_WIDTH, 0.5 + 0.95 * sum(heights)))
     grid = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    images = [sum(run.tasks[i]["train_images"] for i in stage) for stage in run.stages]
-    ends = np.cumsum([run.plan.train.steps(count) for count in images])
+    ends = np.cumsum(run.directory.steps())
     for axes, panel in zip(grid, shown, strict=True):
         names = sorted(name for name in curves if name.partition("/")[0] == panel)
         if panel == "loss" and len(names) == 2:  # The only term is the total.
