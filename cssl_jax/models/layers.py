@@ -34,7 +34,14 @@ def linear(inputs: int, outputs: int, name: str, bias: bool = True) -> nn.Module
 
 
 def transformer_linear(outputs: int, name: str, bias: bool = True) -> nn.Module:
-    return nn.Dense(outputs, bias, kernel_init=normal(0.02), bias_init=normal(0), name=name)
+    return nn.Dense(
+        outputs, bias, kernel_init=normal(0.02), bias_init=normal(0), dot_general=_dot, name=name
+    )
+
+
+def _dot(x: Array, kernel: Array, *_: Any, **rest: Any) -> Array:
+    """With the tokens as one axis, the kernel's gradient needs no transposed copy."""
+    return jnp.dot(x.reshape(-1, len(kernel)), kernel, **rest).reshape(*x.shape[:-1], -1)
 
 
 def layer_norm(name: str, epsilon: float) -> nn.Module:

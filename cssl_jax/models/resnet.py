@@ -1,10 +1,10 @@
 """ResNet (He et al., 2016), with torchvision's structure and layer names."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cssl_jax import cpu
 from cssl_jax.models.layers import BatchNorm, conv
 
 
@@ -68,7 +68,7 @@ class ResNet(nn.Module):
             x = conv(self.width, 7, "conv1", stride=2, padding=3)(x)
         x = nn.relu(BatchNorm(name="bn1")(x, train))
         if not self.small_stem:
-            x = jax.vmap(lambda view: nn.max_pool(view, (3, 3), (2, 2), ((1, 1), (1, 1))))(x)
+            x = cpu.max_pool(x)
         block = nn.remat(Block, static_argnums=(2,)) if self.rematerialize and train else Block
         for name, (width, stride) in self.blocks.items():
             x = block(width, stride, self.bottleneck, name=name)(x, train)
