@@ -30,6 +30,7 @@ class TrainSettings:
     log_every_steps: Count = 20
     precision: Literal["auto", "float32", "bfloat16"] = "float32"
     rematerialize: bool = False
+    fused_attention: bool = False
     profile_steps: Natural = 0
 
     @property

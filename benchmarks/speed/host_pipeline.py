@@ -1,6 +1,7 @@
 """From JPEG files to augmented pairs at 224 px, with our cache and the system's both warm.
 
-We augment on the device. `ours` includes that, and `ours_host` is the host's part alone.
+`ours` is the host's time, which bounds how fast it can feed an accelerator. We augment on the
+device: `ours_augmented` includes that, and is the fair figure for a machine that has only a CPU.
 """
 
 import tempfile
@@ -49,8 +50,8 @@ def measure(bench: Bench) -> dict[str, Any]:
                 return work
 
             sides: dict[str, Work] = {
-                "ours": ours(lambda batch: augment(key, batch)),
-                "ours_host": ours(lambda batch: None),
+                "ours": ours(lambda batch: None),
+                "ours_augmented": ours(lambda batch: augment(key, batch)),
                 "pytorch": lambda count: sum(1 for _ in feed.batches(count)),
             }
             part = bench.race(sides, 4 * bench.workers)
@@ -61,5 +62,5 @@ def measure(bench: Bench) -> dict[str, Any]:
         "batch_size": size,
         "jpeg_bytes": jpeg_bytes,
         "pairs_per_second": {name: round(size / seconds, 1) for name, seconds in medians.items()},
-        "speedup_of_host_alone": round(medians["pytorch"] / medians["ours_host"], 3),
+        "speedup_with_augmentation": round(medians["pytorch"] / medians["ours_augmented"], 3),
     }

@@ -16,7 +16,7 @@ from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
 _FREE = (
     *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
     *("data.unreadable", "train.log_every_steps", "train.rematerialize", "train.profile_steps"),
-    *("checkpoint.", "evaluation."),
+    *("train.fused_attention", "checkpoint.", "evaluation."),
 )
 _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 

@@ -23,6 +23,7 @@ from cssl_jax.evaluation.settings import EvaluationSettings
 from cssl_jax.learner import Learner
 from cssl_jax.models.encoders import EncoderSettings
 from cssl_jax.models.transformer import Transformer
+from cssl_jax.models.vit import ViT
 from cssl_jax.objectives.base import Objective
 from cssl_jax.objectives.supervised import Supervised
 from cssl_jax.optimizers import Optimizer
@@ -73,6 +74,8 @@ class Plan:
     def learner(self) -> Learner:
         encoder = self.encoder.build(self.data.image_size)
         encoder = encoder.clone(rematerialize=self.train.rematerialize)
+        if isinstance(encoder, ViT):
+            encoder = encoder.clone(fused_attention=self.train.fused_attention)
         own = {section: each for section, each in self.own.items() if not isinstance(each, str)}
         objective, strategy = (own.get(section, getattr(self, section)) for section in _METHODS)
         views = Views(self.data, self.augment, objective.views)
@@ -194,6 +197,8 @@ def check_devices(plan: Plan, *, training: bool) -> None:
         sizes["evaluation.paper.batch_size"] = plan.evaluation.paper.batch_size
     if "finetune" in plan.evaluation.methods:
         sizes["evaluation.finetune.batch_size"] = plan.evaluation.finetune.batch_size
+    if training and plan.train.fused_attention:
+        _check_fused_attention(plan)
     count = len(parallel.devices())
     for key, size in sizes.items():
         if size % count:
@@ -201,3 +206,14 @@ def check_devices(plan: Plan, *, training: bool) -> None:
                 f"{key} is {size}, which {count} devices cannot share evenly. "
                 f"Use a multiple of {count}, such as {size + -size % count}."
             )
+
+
+def _check_fused_attention(plan: Plan) -> None:
+    capability = str(getattr(parallel.devices()[0], "compute_capability", ""))
+    needs = {
+        "a ViT": isinstance(plan.learner.encoder, ViT),
+        "train.precision in bfloat16": plan.train.in_bfloat16,
+        "an NVIDIA GPU from Ampere on": capability[:1].isdigit() and float(capability) >= 8,
+    }
+    if lacking := [need for need, is_met in needs.items() if not is_met]:
+        raise UserError(f"train.fused_attention needs {' and '.join(lacking)}. Set it to False.")

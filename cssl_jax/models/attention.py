@@ -20,6 +20,7 @@ class BlockShape(NamedTuple):
     width: int
     heads: int
     layout: Layout
+    fused: bool = False
 
 
 class Attention(nn.Module):
@@ -27,30 +28,38 @@ class Attention(nn.Module):
 
     heads: int
     layout: Layout
+    fused: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        width, layout = x.shape[-1], self.layout
-        x = layout.split(x)  # [view, image, window, token, width]
+        width = x.shape[-1]
+        x = self.layout.split(x)  # [view, image, window, token, width]
         qkv = transformer_linear(3 * width, "qkv")(x).reshape(*x.shape[:-1], 3, self.heads, -1)
         q, k, v = jnp.unstack(qkv, axis=-3)
+        adapters = self.variables.get("adapters")
+        suits_cudnn = q.dtype == jnp.bfloat16 and q.shape[-1] in range(8, 129, 8)
+        if self.fused and suits_cudnn and not (adapters or self._records):
+            y = _fused(*(each.reshape(-1, *each.shape[-3:]) for each in (q, k, v)))
+        else:
+            y = jnp.einsum("...hqk,...khd->...qhd", self._weights(q, k).astype(v.dtype), v)
+        y = y.reshape(x.shape) * adapters["values"] if adapters else y.reshape(x.shape)
+        return self.layout.join(transformer_linear(width, "proj")(y))
+
+    @property
+    def _records(self) -> bool:
+        return self.is_mutable_collection("attention") and not self.is_initializing()
+
+    def _weights(self, q: Array, k: Array) -> Array:
         products = jnp.einsum("...qhd,...khd->...hqk", q * q.shape[-1] ** -0.5, k)
         products = products.astype(jnp.promote_types(products.dtype, jnp.float32))
-        bias = self._bias(products.dtype)
-
-        adapters = self.variables.get("adapters")
+        bias, adapters = self._bias(products.dtype), self.variables.get("adapters")
         logits = (products * adapters["keys"][:, None, :] if adapters else products) + bias
-        if self.is_mutable_collection("attention") and not self.is_initializing():
-            # The compiler drops those that are not used.
+        if self._records:  # The compiler drops those that are not used.
             self.put_variable("attention", "entropy", entropy(logits))
-            self.put_variable("attention", "distance", distance(logits, layout.distances()))
+            self.put_variable("attention", "distance", distance(logits, self.layout.distances()))
             # The figure's dashed path: the same Q and K, without the adapter.
             self.put_variable("attention", "unadapted_entropy", entropy(products + bias))
-        weights = jax.nn.softmax(logits).astype(v.dtype)
-        y = jnp.einsum("...hqk,...khd->...qhd", weights, v).reshape(x.shape)
-        if adapters:
-            y *= adapters["values"]
-        return layout.join(transformer_linear(width, "proj")(y))
+        return jax.nn.softmax(logits)
 
     def _bias(self, dtype: np.dtype) -> Array | float:
         """Swin's relative position bias, and its mask between regions that a shift has joined."""
@@ -62,6 +71,15 @@ class Attention(nn.Module):
             return 0.0
         bias = jnp.moveaxis(table[self.layout.relative_positions()], -1, 0)
         return (bias - 100 * self.layout.forbidden()[:, None]).astype(dtype)
+
+
+def _fused(q: Array, k: Array, v: Array) -> Array:
+    """cuDNN's flash attention on [image, token, head, d]. JAX trains it only on even lengths."""
+    images, tokens = q.shape[:2]
+    q, k, v = (jnp.pad(each, [(0, 0), (0, tokens % 2), (0, 0), (0, 0)]) for each in (q, k, v))
+    lengths = jnp.full(images, tokens, jnp.int32)
+    y = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")
+    return y[:, :tokens]
 
 
 def entropy(logits: Array) -> Array:
@@ -88,9 +106,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
-        width, heads, layout = self.shape
+        width, heads, layout, fused = self.shape
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
         y = layer_norm("norm1", self.epsilon)(x)
-        x += first * Attention(heads, layout, name="attn")(y)
+        x += first * Attention(heads, layout, fused, name="attn")(y)
         y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
         return x + second * transformer_linear(width, "mlp.fc2")(nn.gelu(y, approximate=False))

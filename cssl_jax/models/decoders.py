@@ -28,6 +28,7 @@ class MAEDecoder(nn.Module):
     depth: int
     width: int
     heads: int
+    fused_attention: bool = False
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -44,9 +45,8 @@ class MAEDecoder(nn.Module):
             patches = jnp.take_along_axis(patches, jnp.argsort(order)[..., None], axis=2)
             x = jnp.concatenate([x[:, :, :1], patches], axis=2)
         x += sine_cosine_positions(self.layout.grid, self.width).astype(x.dtype)
+        shape = BlockShape(self.width, self.heads, self.layout, self.fused_attention)
         for i in range(self.depth):
-            x = Block(BlockShape(self.width, self.heads, self.layout), EPSILON, name=f"blocks.{i}")(
-                x
-            )
+            x = Block(shape, EPSILON, name=f"blocks.{i}")(x)
         x = layer_norm("norm", EPSILON)(x[:, :, 1:])
         return transformer_linear(3 * self.layout.spacing**2, "pred")(x)

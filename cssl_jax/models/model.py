@@ -47,7 +47,7 @@ class Model(struct.PyTreeNode):
     def with_adapters(self) -> Self:
         """With GLAD's adapters, all ones, as a part that the encoder uses from now on."""
         params, entropies = {}, {}
-        for name, (width, heads, layout) in self.modules["encoder"].blocks.items():
+        for name, (width, heads, layout, _) in self.modules["encoder"].blocks.items():
             ones = {"keys": jnp.ones((heads, layout.keys)), "values": jnp.ones(width)}
             params[name], entropies[name] = {"attn": ones}, jnp.zeros(heads)
         return self._with("adapters", None, params, entropies)

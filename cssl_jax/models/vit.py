@@ -21,6 +21,7 @@ class ViT(Transformer):
     mean_pooling: bool = False  # The features are the patches' mean, not the class token.
     fixed_positions: bool = False  # They start as sines and cosines, and are not trained.
     rematerialize: bool = False
+    fused_attention: bool = False
 
     @property
     def layout(self) -> Layout:
@@ -28,7 +29,7 @@ class ViT(Transformer):
 
     @property
     def blocks(self) -> dict[str, BlockShape]:
-        shape = BlockShape(self.width, self.heads, self.layout)
+        shape = BlockShape(self.width, self.heads, self.layout, self.fused_attention)
         return {f"blocks.{i}": shape for i in range(self.depth)}
 
     @nn.compact

@@ -120,7 +120,8 @@ class MAE(Masked):
 
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         sizes = self.decoder_depth, self.decoder_width, self.decoder_heads
-        return {"decoder": MAEDecoder(encoder.layout, encoder.width, *sizes)}
+        decoder = MAEDecoder(encoder.layout, encoder.width, *sizes, encoder.fused_attention)
+        return {"decoder": decoder}
 
     def restore(self, model: Model, views: Array, hidden: Array) -> Forward:
         encoder = model.modules["encoder"]
