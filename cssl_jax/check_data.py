@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cssl_jax.config.plan import Plan
+from cssl_jax.config.plan import Plan, check_data
 from cssl_jax.data import duplicates, sources, streams, walking
 from cssl_jax.data.dataset import UNLABELLED, Dataset
 from cssl_jax.data.scenarios import Task
@@ -27,19 +27,13 @@ def check(plan: Plan) -> tuple[str, bool]:
         refusals.append("Some images cannot be read. --config.data.unreadable=skip omits them.")
     try:
         tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
+        check_data(plan, dataset, tasks)
     except UserError as error:
         refusals.append(str(error))
     train, test = np.flatnonzero(~dataset.is_test), np.flatnonzero(dataset.is_test)
     if tasks:
         train = np.unique(np.concatenate([np.union1d(t.train, t.labelled) for t in tasks]))
         test = np.unique(np.concatenate([task.test for task in tasks]))
-    if plan.objective.uses_labels and any(
-        UNLABELLED in dataset.labels[task.train] for task in tasks if not task.held_out
-    ):
-        refusals.append(
-            f"{plan.objective_name} needs a label for every image. Label them, or choose an "
-            "objective that needs none, such as moco."
-        )
 
     fate = "left out" if plan.data.unreadable == "skip" else "refused"
     sections = [

@@ -213,7 +213,7 @@ def _announce(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
     devices, batch_size = parallel.devices(), plan.train.batch_size
     log.info(
         "Training %s on %d × %s: %s steps of %d images, at a peak learning rate of %.3g.",
-        *(plan.title.replace(", ", " with "), len(devices), devices[0].device_kind),
+        *(" with ".join(plan.method_names), len(devices), devices[0].device_kind),
         *(f"{steps:,}", batch_size, plan.optimizer.peak_rate(batch_size)),
     )
     if (fewest := min(map(len, images))) < batch_size:

@@ -56,13 +56,17 @@ def test_a_stream_is_suggested_and_shown(tmp_path):
     [
         ("nowhere", {}, "moco,augneg", "does not exist"),
         ("a", {"scenario.num_tasks": 6}, "moco,augneg", "5 have no label.*only 5 training images"),
-        ("a", {}, "supcon,finetune", "supcon needs a label for every image"),
+        ("a", {}, "supcon,finetune", "supcon learns from labels, but task 0"),
     ],
 )
 def test_what_would_stop_training(folder, changes, methods, words, tmp_path):
     text, starts = check(write(tmp_path, *numbered("a")) / folder, changes, methods)
     assert not starts
     assert all(part in text for part in words.split(".*"))
+
+
+def test_labels_are_needed_only_for_what_is_trained(tmp_path):
+    assert check(write(tmp_path, *numbered(".")), {"train.epochs": 0}, "supcon,finetune")[1]
 
 
 def test_names_are_printed_as_text(tmp_path):

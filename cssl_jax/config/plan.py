@@ -6,6 +6,7 @@ be the behaviour from before it existed.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,10 +58,11 @@ class Plan:
         return {section: own_methods.describe(method) for section, method in self.own.items()}
 
     @property
-    def title(self) -> str:
+    def method_names(self) -> tuple[str, ...]:
+        """The objective's and the strategy's. A user's own goes by its class."""
         named = {"objective": self.objective_name, "strategy": self.strategy_name}
         own = {section: words.partition("(")[0] for section, words in self.own_methods.items()}
-        return ", ".join((named | own).values())
+        return tuple((named | own).values())
 
     @property
     def centre_views(self) -> Views:
@@ -136,7 +138,7 @@ def _typed(config: ConfigDict | dict[str, Any]) -> Plan:
 def _check_training(plan: Plan) -> None:
     encoder, optimizer = plan.learner.encoder, plan.optimizer
     objective, strategy = plan.learner.objective, plan.learner.strategy
-    objective_name, strategy_name = plan.title.split(", ")
+    objective_name, strategy_name = plan.method_names
     if reason := objective.refusal(encoder):
         raise UserError(f"{objective_name} cannot be used with {plan.encoder.name}: {reason}.")
     wraps = {cls: kind for kinds in names.STRATEGIES.values() for kind, cls in kinds.items()}
@@ -182,13 +184,14 @@ def _check_evaluation(plan: Plan) -> None:
 
 
 def check_data(plan: Plan, dataset: Dataset, tasks: Sequence[Task]) -> None:
-    if plan.learner.objective.uses_labels and plan.train.epochs:
-        for i, task in enumerate(tasks):
-            if UNLABELLED in dataset.labels[task.train]:
-                raise UserError(
-                    f"{plan.title.split(', ')[0]} learns from labels, but task {i} ({task.name}) "
-                    "has images without one. Label them, or choose an objective such as moco."
-                )
+    if not plan.learner.objective.uses_labels:
+        return
+    for i in itertools.chain(*plan.stages([task.held_out for task in tasks])):
+        if UNLABELLED in dataset.labels[tasks[i].train]:
+            raise UserError(
+                f"{plan.method_names[0]} learns from labels, but task {i} ({tasks[i].name}) "
+                "has images without one. Label them, or choose an objective such as moco."
+            )
 
 
 def check_devices(plan: Plan, *, training: bool) -> None:

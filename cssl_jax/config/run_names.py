@@ -35,7 +35,7 @@ def digest_name(plan: Plan) -> str:
     values = [f"{k}={v}" for k, v in sorted(changed.items()) if not keys.is_free(k)]
     parts = [*values, Path(plan.data.path).name, *plan.own_methods.values()]
     parts += _place(plan.scenario.kind, plan.data.path)
-    return _safe(f"{plan.title.replace(', ', '-')}-{digest(parts)[:8]}")
+    return _safe(f"{'-'.join(plan.method_names)}-{digest(parts)[:8]}")
 
 
 def _place(kind: str, path: str) -> list[str]:

@@ -21,7 +21,7 @@ class Run:
     def __init__(self, directory: RunDirectory, name: str) -> None:
         self.directory, self.name = directory, name
         self.plan = directory.plan()
-        self.title = self.plan.title
+        self.title = ", ".join(self.plan.method_names)
         own = {f"own {section}": words for section, words in self.plan.own_methods.items()}
         self.config = keys.flatten(self.plan.to_dict()) | own
         self.tasks, self.stages = directory.tasks(), directory.stages()
