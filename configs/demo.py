@@ -10,9 +10,13 @@ from ml_collections import ConfigDict
 
 from cssl_jax.config import recipes
 
+# One for all of an objective's strategies, where the paper's differ.
+_RATES = {"moco": 0.6, "simclr": 0.4, "barlow": 0.3}
+
 
 def get_config(methods: str = "moco,augneg") -> ConfigDict:
     config = recipes.small(methods, hidden_dim=256, embedding_dim=64, queue_size=256)
+    objective = config.objective.name
     config.data.update(name="digits", mean=(0.13,) * 3, std=(0.31,) * 3, test_crop=1.0)
     config.scenario.num_tasks = 5
     config.train.update(epochs=30, batch_size=64)
@@ -25,13 +29,22 @@ def get_config(methods: str = "moco,augneg") -> ConfigDict:
         config.data.update(image_size=20, canvas_scale=1.4)
         config.encoder.update(depths=(1, 1), width=32, stem="standard")
         config.optimizer.update(warmup_epochs=2.0, base_batch_size=384)
+        config.optimizer.learning_rate = _RATES.get(objective, config.optimizer.learning_rate)
     else:
-        config.data.update(image_size=16, canvas_scale=1.75)
+        config.data.update(image_size=24, canvas_scale=1.17)
+        config.encoder.patch_size = 8
     if config.augment.jitter_probability:
         # Without jitter and blur, the ink's strength alone tells one image from another.
         config.augment.update(jitter=(0.8, 0.8, 0.0, 0.0), blur_probability=(0.5, 0.5))
         config.augment.update(grey_probability=0.0, solarize_probability=(0.0, 0.0))
         config.augment.crop_scale_from = 0.4
-    if config.objective.name == "moco":
+    if objective == "moco":
         config.objective.temperature = 0.5
+    if objective == "supervised":  # Two classes alone ask too little of the features.
+        config.objective.update(mixup=0.8, cutmix=1.0, label_smoothing=0.1)
+    if objective in ("mae", "simmim"):
+        config.train.epochs, config.augment.crop_scale_from = 60, 0.9
+        config.objective.mask_ratio = 0.5
+    if objective == "simmim":
+        config.objective.update(mask_size=8, mask_ratio=0.4)
     return config
