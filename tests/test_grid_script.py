@@ -1,4 +1,4 @@
-"""launch/grid.sh: its commands are valid, and are the cells of the paper's tables."""
+"""launch/grid.sh and evidence.sh: their commands are valid, and are the cells of their tables."""
 
 import os
 import shlex
@@ -12,11 +12,11 @@ from ml_collections import ConfigDict
 from cssl_jax import experiment
 from cssl_jax.config import keys, plan
 
-SCRIPT = Path(__file__).parents[1] / "launch" / "grid.sh"
+LAUNCH = Path(__file__).parents[1] / "launch"
 
 
-def commands(*arguments, **variables):
-    line = [SCRIPT, "--dry-run", *arguments]
+def commands(*arguments, script="grid.sh", **variables):
+    line = [LAUNCH / script, "--dry-run", *arguments]
     output = subprocess.check_output(line, text=True, env=os.environ | variables)
     return [shlex.split(line)[1:] for line in output.splitlines()]
 
@@ -71,3 +71,18 @@ def test_a_second_pass_skips_what_is_finished(photos, command, tmp_path):
     second = "".join(command(*arguments) for arguments in two_cells)
     assert (first.count("Training moco"), second.count("Training moco")) == (2, 0)
     assert tiny.contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("study", "runs"), [("cifar20", 4), ("digits", 32), ("length", 12)])
+def test_a_study_reports_its_runs_and_strategies_share_a_recipe(study, runs, command, monkeypatch):
+    plans = {}
+    monkeypatch.setattr(experiment, "train", lambda p, run: plans.update({run.path.name: p}) or "")
+    *trainings, report = commands(study, "--seeds=3", script="evidence.sh")
+    for arguments in trainings:
+        command(*arguments)
+    assert len(plans) == runs
+    assert [Path(run).name for run in report[1:-1]] == list(plans)
+    first = {}
+    for each in plans.values():
+        other = first.setdefault((each.objective_name, each.train.epochs), each)
+        assert all(key.startswith("strategy.") for key in keys.differences(other, each))

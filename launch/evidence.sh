@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Compares methods at a size that a CPU can run: trains each one for each seed, and reports them.
+#
+#   launch/evidence.sh cifar20|digits|length [--seeds=A,B] [--out=runs/evidence] [--dry-run]
+#                      [--config.KEY=VALUE...]
+#
+# cifar20 needs --config.data.path. What is finished is not done again, and what was stopped resumes.
+set -euo pipefail
+# shellcheck source=launch/commands.sh
+source "$(dirname "$0")/commands.sh"
+
+# train CONFIG METHODS [KEY=VALUE...]
+train() {
+  local config=$1 methods=$2 seed setting run flags
+  shift 2
+  for seed in ${seeds//,/ }; do
+    run=$out/$config-${methods/,/-} flags=("--config.seed=$seed" --config.evaluation.report=False)
+    for setting in "$@"; do
+      run+=-${setting#*.}
+      flags+=("--config.$setting")
+    done
+    runs+=("$run-seed=$seed")
+    cssl_jax "--config=$config:$methods" "--workdir=$run-seed=$seed" "${flags[@]}" \
+      ${overrides[@]+"${overrides[@]}"}
+  done
+}
+
+study='' seeds='' out=runs/evidence overrides=() runs=()
+for argument in "$@"; do
+  case $argument in
+    cifar20 | digits | length) study=$argument ;;
+    --seeds=*) seeds=${argument#*=} ;;
+    --out=*) out=${argument#*=} ;;
+    --dry-run) dry_run=yes ;;
+    --config.*=*) overrides+=("$argument") ;;
+    *) usage "$argument is not understood." ;;
+  esac
+done
+[[ $seeds =~ ^([0-9]+(,[0-9]+)*)?$ ]] || usage "--seeds takes numbers, as in --seeds=0,1."
+
+case $study in
+  cifar20)
+    seeds=${seeds:-0,1}
+    for strategy in finetune cassle augneg joint; do
+      train cifar20 "moco,$strategy"
+    done
+    ;;
+  digits)
+    seeds=${seeds:-10,11,12} # The recipes were chosen with others.
+    for methods in {moco,simclr,supcon,byol,simsiam,barlow,vicreg},{finetune,cassle,augneg} \
+      simclr,{joint,ewc,si,der,lump,less_forget,pfr} {mae,simmim},finetune \
+      supervised,{finetune,glad}; do
+      train demo "$methods"
+    done
+    ;;
+  length)
+    seeds=${seeds:-10,11,12}
+    for strategy in finetune cassle augneg lump; do
+      train demo "moco,$strategy" train.epochs=8
+      train demo "moco,$strategy"
+      train demo "moco,$strategy" train.epochs=100
+    done
+    ;;
+  *) usage "Name the study." ;;
+esac
+cssl_jax report "${runs[@]}" "--out=$out/$study.html"
