@@ -18,7 +18,7 @@ _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _PAYS_FROM = 1 << 19  # Numbers in or out. Below that, the gain does not repay the compilation.
 _CHUNK = 1 << 18  # Numbers in the patches that are held at a time: they stay in the cache.
 _WINOGRAD_FROM = 64  # Channels. With fewer, its transforms cost more than it saves.
-_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # These round least.
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They round less than the usual 0, ±1, ±2.
 
 
 def keep_freed_memory() -> None:

@@ -42,7 +42,9 @@ class Attention(nn.Module):
             y = _fused(*(each.reshape(-1, *each.shape[-3:]) for each in (q, k, v)))
         else:
             y = jnp.einsum("...hqk,...khd->...qhd", self._weights(q, k).astype(v.dtype), v)
-        y = y.reshape(x.shape) * adapters["values"] if adapters else y.reshape(x.shape)
+        y = y.reshape(x.shape)
+        if adapters:
+            y *= adapters["values"]
         return self.layout.join(transformer_linear(width, "proj")(y))
 
     @property

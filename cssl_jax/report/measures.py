@@ -127,8 +127,8 @@ def _plasticity(run: Run, entry: Entry, runs: Sequence[Run]) -> dict[str, float]
     """By baseline, best first: the fine-tuning runs most like this one, then the stored ones."""
     if not is_sequence(entry):
         return {}
-    wanted = f"{run.plan.method_names[0]}, finetune", run.plan.seed, run.tasks
-    others = [other for other in runs if (other.title, other.plan.seed, other.tasks) == wanted]
+    wanted = (run.plan.method_names[0], "finetune"), run.plan.seed, run.tasks
+    others = [r for r in runs if (r.plan.method_names, r.plan.seed, r.tasks) == wanted]
     others.sort(key=lambda other: (len(differing_keys(run, other)), other is not run))
     values = {
         other.name: metrics.plasticity(entry["accuracy"], twin["accuracy"])
