@@ -42,6 +42,7 @@ def get_config(methods: str = "moco,augneg") -> ConfigDict:
         config.objective.temperature = 0.5
     if objective == "supervised":  # Two classes alone ask too little of the features.
         config.objective.update(mixup=0.8, cutmix=1.0, label_smoothing=0.1)
+        config.evaluation.methods = ("linear", "knn", "head", "attention")  # With GLAD or without.
     if objective in ("mae", "simmim"):
         config.train.epochs, config.augment.crop_scale_from = 60, 0.9
         config.objective.mask_ratio = 0.5

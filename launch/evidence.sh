@@ -56,9 +56,9 @@ case $study in
   length)
     seeds=${seeds:-10,11,12}
     for strategy in finetune cassle augneg lump; do
-      train demo "moco,$strategy" train.epochs=8
-      train demo "moco,$strategy"
-      train demo "moco,$strategy" train.epochs=100
+      for epochs in 8 30 100; do # It chooses a default, so it must not see the test images.
+        train demo "moco,$strategy" evaluation.split=validation "train.epochs=$epochs"
+      done
     done
     ;;
   *) usage "Name the study." ;;
