@@ -11,29 +11,18 @@ source "$(dirname "$0")/commands.sh"
 
 # train CONFIG METHODS [KEY=VALUE...]
 train() {
-  local config=$1 methods=$2 seed setting run flags
-  shift 2
   for seed in ${seeds//,/ }; do
-    run=$out/$config-${methods/,/-} flags=("--config.seed=$seed" --config.evaluation.report=False)
-    for setting in "$@"; do
-      run+=-${setting#*.}
-      flags+=("--config.$setting")
-    done
-    runs+=("$run-seed=$seed")
-    cssl_jax "--config=$config:$methods" "--workdir=$run-seed=$seed" "${flags[@]}" \
-      ${overrides[@]+"${overrides[@]}"}
+    start_run "$seed" "$@" --config.evaluation.report=False
+    runs+=("$run")
   done
 }
 
-study='' seeds='' out=runs/evidence overrides=() runs=()
+study='' seeds='' out=runs/evidence runs=()
 for argument in "$@"; do
   case $argument in
     cifar20 | digits | length) study=$argument ;;
     --seeds=*) seeds=${argument#*=} ;;
-    --out=*) out=${argument#*=} ;;
-    --dry-run) dry_run=yes ;;
-    --config.*=*) overrides+=("$argument") ;;
-    *) usage "$argument is not understood." ;;
+    *) common_flag "$argument" || usage "$argument is not understood." ;;
   esac
 done
 [[ $seeds =~ ^([0-9]+(,[0-9]+)*)?$ ]] || usage "--seeds takes numbers, as in --seeds=0,1."

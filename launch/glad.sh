@@ -13,14 +13,11 @@ run() {
   cssl_jax "$@" ${overrides[@]+"${overrides[@]}"}
 }
 
-objective='' out=runs/glad overrides=()
+objective='' out=runs/glad
 for argument in "$@"; do
   case $argument in
     supervised | simmim | mae) objective=$argument ;;
-    --out=*) out=${argument#*=} ;;
-    --dry-run) dry_run=yes ;;
-    --config.*=*) overrides+=("$argument") ;;
-    *) usage "$argument is not understood." ;;
+    *) common_flag "$argument" || usage "$argument is not understood." ;;
   esac
 done
 [[ -n $objective ]] || usage "Name the objective to pre-train with."

@@ -11,19 +11,12 @@ source "$(dirname "$0")/commands.sh"
 
 # train CONFIG METHODS [KEY=VALUE...] leaves the run's directory in $run.
 train() {
-  local config=$1 methods=$2 setting variable flags=("--config.seed=$seed")
-  shift 2
-  run=$out/$config-${methods/,/-}
-  for setting in "$@"; do
-    run+=-${setting#*.}
-    flags+=("--config.$setting")
-  done
-  run+=-seed=$seed
+  local variable flags=()
   # The authors draw another class order for each seed.
   [[ $seed == 0 ]] || flags+=(--config.scenario.class_order=seeded)
-  variable=$(tr '[:lower:]' '[:upper:]' <<<"$config")
+  variable=$(tr '[:lower:]' '[:upper:]' <<<"$1")
   [[ -z ${!variable:-} ]] || flags+=("--config.data.path=${!variable}")
-  cssl_jax "--config=$config:$methods" "--workdir=$run" "${flags[@]}" ${overrides[@]+"${overrides[@]}"}
+  start_run "$seed" "$@" ${flags[@]+"${flags[@]}"}
 }
 
 # probe [FLAG...] scores $run's last encoder by the paper's protocol.
@@ -160,18 +153,15 @@ table_12() {
   done
 }
 
-table='' seeds=0,1,2 out=runs/augneg overrides=()
+table='' seeds=0,1,2 out=runs/augneg
 for argument in "$@"; do
   case $argument in
     --seeds=*) seeds=${argument#*=} ;;
-    --out=*) out=${argument#*=} ;;
-    --dry-run) dry_run=yes ;;
-    --config.*=*) overrides+=("$argument") ;;
     [1-9] | 1[0-2])
       [[ -z $table ]] || usage "Give one table at a time."
       table=$argument
       ;;
-    *) usage "$argument is not understood. The tables are 1 to 12." ;;
+    *) common_flag "$argument" || usage "$argument is not understood. The tables are 1 to 12." ;;
   esac
 done
 [[ -n $table ]] || usage "Name a table, from 1 to 12."
