@@ -96,7 +96,6 @@ def _winograd(x: Array, kernel: Array) -> Array:
     images, side, _, inputs = x.shape
     m = min((2, 3, 4), key=lambda m: -(-side // m) * (m + 2))
     grid, size = -(-side // m), m + 2
-    span = m * (grid - 1) + 1
     count = math.gcd(images, 1 << (256 // grid**2).bit_length())
     a, g, b = _powers(size, m).T, _powers(size, 3), np.linalg.inv(_powers(size, size)).T
     a, g, b = (np.kron(each, each).astype(x.dtype) for each in (a, g, b))
@@ -104,8 +103,7 @@ def _winograd(x: Array, kernel: Array) -> Array:
 
     @jax.checkpoint  # The kernel's gradient makes the tiles again, and so in the cache.
     def some(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), *[(1, grid * m - side + 1)] * 2, (0, 0)])
-        taps = [x[:, i : i + span : m, j : j + span : m] for i, j in np.ndindex(size, size)]
+        taps = _taps(x, size, m, (1, grid * m - side + 1))
         tiles = (b @ jnp.stack(taps).reshape(size**2, -1)).reshape(size**2, -1, inputs)
         y = (a @ (tiles @ weights).reshape(size**2, -1)).reshape(m, m, count, grid, grid, -1)
         return y.transpose(2, 3, 0, 4, 1, 5).reshape(count, grid * m, grid * m, -1)[:, :side, :side]
@@ -118,12 +116,16 @@ def _powers(points: int, terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS[: points - 1], terms, increasing=True), np.eye(terms)[-1]])
 
 
+def _taps(x: Array, size: int, stride: int, edges: tuple[int, int]) -> list[Array]:
+    """What each of a moving window's size × size cells meets."""
+    x = jnp.pad(x, [(0, 0), edges, edges, (0, 0)])
+    span = x.shape[1] - size + 1
+    return [x[:, i : i + span : stride, j : j + span : stride] for i, j in np.ndindex(size, size)]
+
+
 def _patches(x: Array, size: int, stride: int, padding: int) -> Array:
     """[image, row, column, size × size × channel]: what the kernel meets at each place."""
-    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
-    span = x.shape[1] - size + 1
-    taps = [x[:, i : i + span : stride, j : j + span : stride] for i, j in np.ndindex(size, size)]
-    return jnp.concatenate(taps, axis=-1)
+    return jnp.concatenate(_taps(x, size, stride, (padding, padding)), axis=-1)
 
 
 def _kernel_gradient(x: Array, dy: Array, size: int, stride: int, padding: int) -> Array:
