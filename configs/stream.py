@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 import cssl_jax
 
 
-def get_config(methods: str = "moco,augneg") -> ConfigDict:
+def get_config(methods: str = "moco,finetune") -> ConfigDict:
     config = cssl_jax.load_config(f"folder:{methods}")
     config.scenario.kind = "stream"
     # A task's score then means the same, whichever other tasks' images are still there.
