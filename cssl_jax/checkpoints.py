@@ -18,16 +18,15 @@ from typing import Any, Self, TypeVar
 import google_crc32c
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from cssl_jax import hosts, paths, storage
+from cssl_jax import array_folders, hosts, paths, storage
+from cssl_jax.array_folders import Arrays
 from cssl_jax.errors import ANEW, UserError, some
 from cssl_jax.settings import Count, Positive
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Arrays = dict[str, np.ndarray]
 _RECORD = "position/metadata"
 
 
@@ -108,7 +107,7 @@ class Checkpoints:
         folder = self.directory / str(position.number)
         try:
             with self._staging() as staging:
-                _orbax().save(staging / "state", args=ocp.args.StandardSave(arrays))
+                array_folders.write(staging / "state", arrays)
                 files = [str(f.relative_to(staging)) for f in staging.rglob("*") if f.is_file()]
                 record = {name: _checksum(staging / name) for name in sorted(files)}
                 content = storage.to_json({**dataclasses.asdict(position), "files": record})
@@ -177,10 +176,10 @@ class Checkpoints:
     def _read(self, position: Position) -> Arrays:
         folder = self.directory / str(position.number)
         if not paths.is_remote(folder):
-            return _orbax().restore(folder.resolve() / "state")
+            return array_folders.read(folder.resolve() / "state")
         with self._staging() as staging:
             _copy(list((_record(folder) or {})["files"]), folder, staging)
-            return _orbax().restore(staging / "state")
+            return array_folders.read(staging / "state")
 
 
 def restored(arrays: Arrays, like: T) -> T:
@@ -215,12 +214,6 @@ def _record(folder: Path) -> dict[str, Any] | None:
         if str(Position(record["task"], record["run_step"], record["ended"]).number) == folder.name:
             return record
     return None
-
-
-def _orbax() -> ocp.Checkpointer:
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(file: Path) -> int | None:

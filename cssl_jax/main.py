@@ -39,7 +39,6 @@ class _Terminated(KeyboardInterrupt):
 def main(argv: Sequence[str] | None = None) -> int:
     cpu.keep_freed_memory()
     console.show_log()
-    sys.unraisablehook = _unless_abandoned
     in_main_thread = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGTERM, _terminate) if in_main_thread else None
     try:
@@ -54,12 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _terminate(number: int, frame: Any) -> None:
     raise _Terminated
-
-
-def _unless_abandoned(report: Any) -> None:
-    """When one of Orbax's writes fails, each of the others would print a traceback."""
-    if str(report.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(report)
 
 
 def _run(argv: Sequence[str]) -> int:

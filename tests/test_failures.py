@@ -1,5 +1,6 @@
 """Each failure is caused for real. The run says what happened, and goes on to the same end."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import tiny
 from PIL import Image
@@ -19,6 +21,7 @@ from test_resume import OFTEN, interrupt
 
 import cssl_jax
 from cssl_jax import checkpoints
+from cssl_jax.errors import UserError
 from cssl_jax.monitor import Monitor
 from cssl_jax.run_directory import RunDirectory
 
@@ -99,6 +102,27 @@ def test_where_every_checkpoint_is_damaged_nothing_is_touched(finished, photos, 
     before = tiny.contents(finished)
     assert "Every checkpoint is damaged" in refused(*tiny.flags(photos, finished))
     assert tiny.contents(finished) == before
+
+
+@pytest.mark.parametrize("failing", [0, 3])
+def test_a_failed_checkpoint_leaves_no_write_underway(failing, tmp_path, monkeypatch):
+    """Such a write would make the removed folder again."""
+    write, written = ocp.type_handlers.NumpyHandler._open_and_write, []
+
+    async def fail_or_dawdle(self, value, *rest):
+        if value == failing:
+            raise ValueError("No space left on device")
+        await asyncio.sleep(0.2)
+        await write(self, value, *rest)
+        written.append(int(value))
+
+    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "_open_and_write", fail_or_dawdle)
+    with checkpoints.Checkpoints(tmp_path, checkpoints.CheckpointSettings()) as store:
+        store.save(list(range(5)), checkpoints.Position(0, 1, False))
+        with pytest.raises(UserError, match="the disk is full"):
+            store.wait()
+    assert sorted([*written, failing]) == list(range(5))
+    assert not list(tmp_path.iterdir())
 
 
 ON_A_SMALL_DISK = """
