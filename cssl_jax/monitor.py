@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -20,19 +20,38 @@ class _Lines(io.TextIOBase):
         return len(text)
 
 
+class _Bar(tqdm):
+    """Its time left is by the mean pace after the first step, which is mostly compilation.
+
+    A mean, unlike the latest pace, allows for evaluations.
+    """
+
+    _first_step_at = 0.0
+
+    def step(self) -> None:
+        if not self.disable and self.n == self.initial:
+            self._first_step_at = self.format_dict["elapsed"]
+        self.update()
+
+    @property
+    def format_dict(self) -> Any:
+        fields = super().format_dict
+        steps, seconds = self.n - self.initial - 1, fields["elapsed"] - self._first_step_at
+        return fields | {"rate": steps / seconds if steps > 0 and seconds > 0 else 0}
+
+
 class Monitor:
     def __init__(self, directory: Path | None, run_step: int, run_steps: int) -> None:
         self.directory, self.run_step = directory, run_step
         is_first, on_screen = hosts.is_first(), sys.stderr.isatty()
         self._log = events.Log(directory, run_step) if directory and is_first else None
-        self._bar = tqdm(
+        self._bar = _Bar(
             total=run_steps,
             initial=run_step,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left{postfix}",
-            smoothing=0,  # The mean pace so far, so that the time left allows for evaluations.
+            miniters=1,
             file=sys.stderr if on_screen else _Lines(),
             mininterval=0.2 if on_screen else 30,
-            maxinterval=60,
             delay=0 if on_screen else 30,
             dynamic_ncols=on_screen,
             leave=False,
@@ -51,7 +70,7 @@ class Monitor:
 
     def advance(self) -> None:
         self.run_step += 1
-        self._bar.update()
+        self._bar.step()
 
     def record(self, numbers: Mapping[str, float]) -> None:
         if self._log:

@@ -1,0 +1,26 @@
+import pytest
+import tqdm.std
+
+from cssl_jax import hosts
+from cssl_jax.monitor import Monitor
+
+
+@pytest.mark.parametrize("start", [0, 500])
+def test_the_time_left_leaves_out_compilation(start, monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(tqdm.std, "time", lambda: now)
+    with Monitor(None, start, start + 76) as monitor:
+        for seconds in [100] + [2] * 15:
+            now += seconds
+            monitor.advance()
+    times = [line.split("| ")[-1] for line in capsys.readouterr().err.splitlines()]
+    assert times == ["01:40 gone, ? left", "02:10 gone, 02:00 left"]
+
+
+def test_only_the_first_host_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(hosts, "is_first", lambda: False)
+    with Monitor(None, 3, 9) as monitor:
+        monitor.describe("Task 0")
+        monitor.advance()
+    assert monitor.run_step == 4
+    assert not capsys.readouterr().err
