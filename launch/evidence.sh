@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Compares methods at a size that a CPU can run: trains each one for each seed, and reports them.
 #
-#   launch/evidence.sh cifar20|digits|length [--seeds=A,B] [--out=runs/evidence] [--dry-run]
+#   launch/evidence.sh cifar20|digits|length|glad [--seeds=A,B] [--out=runs/evidence] [--dry-run]
 #                      [--config.KEY=VALUE...]
 #
 # cifar20 needs --config.data.path. What is finished is not done again, and what was stopped resumes.
@@ -20,7 +20,7 @@ train() {
 study='' seeds='' out=runs/evidence runs=()
 for argument in "$@"; do
   case $argument in
-    cifar20 | digits | length) study=$argument ;;
+    cifar20 | digits | length | glad) study=$argument ;;
     --seeds=*) seeds=${argument#*=} ;;
     *) common_flag "$argument" || usage "$argument is not understood." ;;
   esac
@@ -48,6 +48,13 @@ case $study in
       for epochs in 8 30 100; do # It chooses a default, so it must not see the test images.
         train demo "moco,$strategy" evaluation.split=validation "train.epochs=$epochs"
       done
+    done
+    ;;
+  glad)
+    seeds=${seeds:-0,1,2}
+    train demo supervised,finetune evaluation.split=validation
+    for weight in 0 0.0001 0.001 0.01 0.1; do
+      train demo supervised,glad evaluation.split=validation "strategy.weight=$weight"
     done
     ;;
   *) usage "Name the study." ;;

@@ -73,7 +73,9 @@ def test_a_second_pass_skips_what_is_finished(photos, command, tmp_path):
     assert tiny.contents(tmp_path) == before
 
 
-@pytest.mark.parametrize(("study", "runs"), [("cifar20", 4), ("digits", 32), ("length", 12)])
+@pytest.mark.parametrize(
+    ("study", "runs"), [("cifar20", 4), ("digits", 32), ("length", 12), ("glad", 6)]
+)
 def test_a_study_reports_its_runs_and_strategies_share_a_recipe(study, runs, command, monkeypatch):
     plans = {}
     monkeypatch.setattr(experiment, "train", lambda p, run: plans.update({run.path.name: p}) or "")
