@@ -8,21 +8,24 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 Arrays = dict[str, np.ndarray]
-_ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
 
 def write(folder: Path, arrays: Arrays) -> None:
     """Whether it returns or raises, nothing is still being written."""
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler()))
-    handler = ocp.PyTreeCheckpointHandler(
-        multiprocessing_options=_ALONE, type_handler_registry=registry
-    )
-    ocp.Checkpointer(handler, multiprocessing_options=_ALONE).save(folder, arrays)
+    _orbax().save(folder, arrays)
 
 
 def read(folder: Path) -> Arrays:
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=_ALONE)
-    return ocp.Checkpointer(handler, multiprocessing_options=_ALONE).restore(folder)
+    return _orbax().restore(folder)
+
+
+def _orbax() -> ocp.Checkpointer:
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler()))
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, type_handler_registry=types
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 class _PatientHandler(ocp.type_handlers.NumpyHandler):
