@@ -20,8 +20,8 @@ import numpy as np
 from PIL import Image
 
 import cssl_jax
-from cssl_jax import console, cpu
-from cssl_jax.monitor import Monitor
+from cssl_jax.system import console, process
+from cssl_jax.training.monitor import Monitor
 
 _BATCH = 32
 
@@ -36,7 +36,7 @@ def write_images(folder: Path, classes: int, each: int) -> None:
 
 def measure(name: str, tasks: int, images: int, steps: int) -> list[tuple[float, float]]:
     """For each task: the median milliseconds per step, and the resident megabytes at its end."""
-    cpu.keep_freed_memory()  # As the command does.
+    process.keep_freed_memory()  # As the command does.
     times, resident, advance = collections.defaultdict(list), {}, Monitor.advance
     per_epoch = images * 4 // 5 // tasks // _BATCH
     epochs = max(1, steps // per_epoch)

@@ -15,10 +15,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from cssl_jax import load_config, parallel
+from cssl_jax import load_config
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.errors import UserError
+from cssl_jax.ops import parallel
 
 RECIPES = (
     *(
@@ -36,7 +37,7 @@ CLASSES_PER_TASK = 100  # Only a supervised head depends on it.
 
 def analyse(plan: Plan, count: int) -> Any:
     """The compiler's figures for one of `count` devices, in bytes."""
-    learner, devices, size = plan.learner, jax.local_devices()[:count], plan.train.batch_size
+    train_step, devices, size = plan.train_step, jax.local_devices()[:count], plan.train.batch_size
     if len(devices) < count:
         raise UserError(
             f"This machine has {len(devices)} devices, not {count}. For an estimate, divide "
@@ -46,15 +47,16 @@ def analyse(plan: Plan, count: int) -> Any:
         raise UserError(f"train.batch_size is {size}, which {count} devices cannot share evenly.")
     classes = np.arange(2 * CLASSES_PER_TASK).reshape(2, -1).tolist()
     state = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), learner.state_like(classes, ended=False)
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
+        train_step.state_like(classes, ended=False),
     )
     shares = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((count, size // count, *x.shape[1:]), x.dtype),
-        learner.views.batch_like(),
+        train_step.views.batch_like(),
     )
-    # As in Learner.step, whose wrapper takes only real arrays.
+    # As in TrainStep.step, whose wrapper takes only real arrays.
     step = jax.pmap(
-        lambda state, batch: learner.learn(state, learner.augment(state, batch)),
+        lambda state, batch: train_step.apply(state, train_step.augment(state, batch)),
         parallel.AXIS,
         in_axes=(None, 0),
         out_axes=None,

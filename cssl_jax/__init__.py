@@ -1,10 +1,21 @@
 """Continual self-supervised learning in JAX. Only the names in `__all__` are public."""
 
-from cssl_jax.api import run
-from cssl_jax.config.files import load_config
-from cssl_jax.embedding import load_encoder
-from cssl_jax.objectives.base import Objective
-from cssl_jax.strategies.base import Strategy
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Objective", "Strategy", "load_config", "load_encoder", "run"]
+if TYPE_CHECKING:
+    from cssl_jax.api import Objective, Strategy, TwoView, load_config, load_encoder, run
+
+__all__ = ["Objective", "Strategy", "TwoView", "load_config", "load_encoder", "run"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since importing JAX and NumPy changes the environment and the warning filters.
+    if name in __all__:
+        return getattr(importlib.import_module("cssl_jax.api"), name)
+    raise AttributeError(f"module 'cssl_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

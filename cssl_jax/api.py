@@ -1,19 +1,27 @@
-"""`cssl_jax.run`."""
+"""What `cssl_jax` exports."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from cssl_jax import console, experiment, paths
+from cssl_jax import experiment
+from cssl_jax.cli.summary import summarise
 from cssl_jax.config.files import load_config
 from cssl_jax.config.plan import resolve
 from cssl_jax.config.run_names import digest_name
 from cssl_jax.errors import UserError
-from cssl_jax.objectives.base import Objective
-from cssl_jax.run_directory import RunDirectory
+from cssl_jax.objectives.base import Objective, TwoView
+from cssl_jax.runs.embedding import Encoder
+from cssl_jax.runs.encoders import StoredEncoder
 from cssl_jax.strategies.base import Strategy
+from cssl_jax.system import console, paths
+
+__all__ = ["Objective", "Strategy", "TwoView", "load_config", "load_encoder", "run"]
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -23,27 +31,50 @@ def run(
     objective: Objective | None = None,
     strategy: Strategy | None = None,
 ) -> dict[str, Any]:
-    """Starts or resumes a run, prints its tables, and returns the content of its `results.json`.
+    """Starts or resumes a run, and prints its tables.
 
-    `objective` and `strategy` are your own instances, in place of the config's. The rest of the
-    config's recipe still applies. A fault in the config or the data raises a `ValueError`.
+    Args:
+        config: From `load_config`, or the text to give to that.
+        workdir: The run's directory. By default it is under `runs/`, named after the config.
+        objective: Your own instance, in place of the config's. The rest of the recipe stays.
+        strategy: Likewise.
+
+    Returns:
+        The content of the run's `results.json`.
+
+    Raises:
+        ValueError: For a fault in the config, the data or the directory.
 
     >>> results = run(load_config("demo:moco,cassle"), "runs/first")
     >>> results["evaluations"]["linear"]["final"]
     """
-    own: dict[str, Any] = {}
-    for section, method, base in (
-        ("objective", objective, Objective),
-        ("strategy", strategy, Strategy),
-    ):
-        if method is not None and not isinstance(method, base):
+    given = {"objective": objective, "strategy": strategy}
+    own = {section: method for section, method in given.items() if method is not None}
+    for section, base in ("objective", Objective), ("strategy", Strategy):
+        if section in own and not isinstance(own[section], base):
             raise UserError(
-                f"{section} is {method!r}. Give an instance of a subclass of cssl_jax."
+                f"{section} is {own[section]!r}. Give an instance of a subclass of cssl_jax."
                 f"{base.__name__}, or choose by name as in load_config('demo:moco,cassle')."
             )
-        own |= {section: method} if method is not None else {}
     plan = resolve(load_config(config) if isinstance(config, str) else config, own)
-    directory = RunDirectory(paths.locate(workdir or Path("runs", digest_name(plan))))
     console.show_log()
-    console.show(experiment.train(plan, directory))
-    return directory.results().as_stored()
+    outcome = experiment.train(plan, paths.locate(workdir or Path("runs", digest_name(plan))))
+    console.show(summarise(outcome))
+    return outcome.results.as_stored()
+
+
+def load_encoder(run: str | os.PathLike, task: int | None = None) -> Encoder:
+    """One of a run's stored encoders, with its preprocessing.
+
+    Args:
+        run: The run's directory.
+        task: The encoder is as it was after this task. By default it is the latest that is stored,
+            with a warning if the run has not finished.
+
+    Returns:
+        A function from a sequence of paths, PIL images or uint8 arrays to their features, as
+        float32 [image, feature].
+    """
+    stored = StoredEncoder.choose(run, task)
+    log.log(logging.WARNING if stored.is_provisional else logging.INFO, "%s", stored.about)
+    return Encoder(stored)

@@ -1,7 +1,8 @@
 """The one exception that the command prints without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 ANEW = (
     "Other training settings need a new --workdir. With encoder.init_from, it can start from a "
@@ -29,3 +30,24 @@ def explain(error: UserError | OSError) -> str:
     if isinstance(error, UserError):
         return str(error)
     return f"{error}\nCheck the path, its permissions and the free space."
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turns a lack of memory, on the host or on a device, into advice."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        status = getattr(error, "error_code_string", None)  # XLA's.
+        if not isinstance(error, MemoryError) and status != "RESOURCE_EXHAUSTED":
+            raise
+        raise UserError(
+            f"There is not enough memory ({first_line(error)}).\nLower train.batch_size or "
+            "data.image_size, or any objective.queue_size or strategy.reservoir_size, or use more "
+            "devices or train.rematerialize=True. If it happened while scoring, lower "
+            f"evaluation.batch_size or evaluation.finetune.batch_size.\n{ANEW}"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0][:300]

@@ -24,7 +24,8 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 
-from cssl_jax import main, parallel  # noqa: E402
+from cssl_jax import main  # noqa: E402
+from cssl_jax.ops import parallel  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ step, save, score, task's start or file after a start, and up to 30 ms after tha
 
 import argparse
 import collections
+import json
 import os
 import random
 import signal
@@ -20,20 +21,22 @@ from pathlib import Path
 import numpy as np
 import tiny
 
-from cssl_jax import checkpoints, main, storage
+from cssl_jax import main
 from cssl_jax.evaluation.evaluator import Evaluator
-from cssl_jax.learner import Learner
-from cssl_jax.monitor import Monitor
+from cssl_jax.system import storage
+from cssl_jax.training import checkpoints
+from cssl_jax.training.monitor import Monitor
+from cssl_jax.training.step import TrainStep
 
 sys.modules["tensorboard.compat.notf"] = sys  # Keeps TensorBoard from importing TensorFlow.
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader  # noqa: E402
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # noqa: E402
 
 # A place, and up to which of its calls is drawn.
 PLACES = {
     "step": (Monitor, "advance", 8),
     "save": (checkpoints.Checkpoints, "_write", 2),
-    "prune": (checkpoints.Checkpoints, "_prune", 2),
-    "task's end": (Learner, "end_task", 1),
+    "checksums": (storage, "checksum", 12),
+    "task's end": (TrainStep, "end_task", 1),
     "score": (Evaluator, "_classify", 2),
     "file": (storage, "write_bytes", 6),
 }
@@ -53,14 +56,18 @@ def run_until(place, call, delay, flags):
 
 
 def logged(run):
-    """Straight from the files, so that no reader can hide a step that is there twice."""
+    """Straight from the file, so that no step can be there twice unseen. TensorBoard must agree."""
     found = collections.defaultdict(list)
-    for file in sorted((run / "tensorboard").glob("events.*")):
-        for event in LegacyEventFileLoader(str(file)).Load():
-            for value in event.summary.value:
-                is_timing = value.tag.startswith("speed/")
-                found[value.tag].append((event.step, None if is_timing else value.simple_value))
-    return found
+    for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
+        for name in row.keys() - {"step"}:
+            found[name].append((row["step"], np.float32(row[name])))
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    shown = {n: [(e.step, e.value) for e in events.Scalars(n)] for n in events.Tags()["scalars"]}
+    assert shown == found
+    return {
+        name: [(step, None if name.startswith("speed/") else value) for step, value in curve]
+        for name, curve in found.items()
+    }
 
 
 def survives(methods, kills, seed, folder):

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cssl_jax.data import sources
 from cssl_jax.data.dataset import UNLABELLED, DataSettings
+from cssl_jax.data.sources import readers
 
 
 def write(root, *names):
@@ -23,7 +23,7 @@ def numbered(*folders, count=5):
 
 
 def read(path, past=None, **settings):
-    return sources.read(DataSettings(path=str(path), **settings), past=past)
+    return readers.read(DataSettings(path=str(path), **settings), past=past)
 
 
 def listed(data, root, images=None):

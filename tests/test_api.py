@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import cssl_jax
 from cssl_jax.config.own_methods import describe
-from cssl_jax.run_directory import RunDirectory
+from cssl_jax.runs.directory import Run
 from cssl_jax.strategies.less_forget import LessForget
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +26,14 @@ class Idle(cssl_jax.Strategy):
 
 
 def test_the_exported_names():
-    assert cssl_jax.__all__ == ["Objective", "Strategy", "load_config", "load_encoder", "run"]
+    assert cssl_jax.__all__ == [
+        "Objective",
+        "Strategy",
+        "TwoView",
+        "load_config",
+        "load_encoder",
+        "run",
+    ]
 
 
 def test_run_does_what_the_command_does(finished, photos, tmp_path, monkeypatch, capsys):
@@ -79,7 +86,7 @@ def test_the_examples_in_the_docs(photos, tmp_path, monkeypatch):
     )
     np.testing.assert_allclose(plain[0]["conv1.weight"], close[0]["conv1.weight"], atol=1e-5)
     assert abs(plain[1]["conv1.weight"] - close[1]["conv1.weight"]).max() > 1e-3
-    rotation = RunDirectory(Path("runs/rotation")).curves()["loss/rotation"]
+    rotation = Run.open(Path("runs/rotation")).curves()["loss/rotation"]
     assert rotation[1] == pytest.approx(np.log(4), abs=0.6)
 
 
@@ -100,7 +107,7 @@ def test_the_notebook_at_a_tiny_size(photos, tmp_path):
 
     printed = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert all(words in printed for words in ("moco, KeepDirections", "image/png", "(2, 6)"))
-    assert RunDirectory(tmp_path / "runs/augneg-moco-cifar100").is_finished
+    assert Run.open(tmp_path / "runs/augneg-moco-cifar100").is_finished()
 
 
 def test_what_is_compared_of_a_users_method():
@@ -128,6 +135,6 @@ def test_a_state_that_could_not_be_saved_is_refused_at_once(state):
         def begin_task(self, task):
             return task.model, {"mine": state(task)}
 
-    learner = dataclasses.replace(tiny.learner(), strategy=Mine())
+    train_step = dataclasses.replace(tiny.train_step(), strategy=Mine())
     with pytest.raises(ValueError, match=r"strategy\.mine cannot be saved"):
-        learner.begin_task(learner.init(0), 0, 1, 1)
+        train_step.begin_task(train_step.init(0), 0, 1, 1)

@@ -9,11 +9,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import cssl_jax
-from cssl_jax import parallel
 from cssl_jax.config import keys, plan
 from cssl_jax.data.batch import Batch
+from cssl_jax.ops import parallel
 
 SIZE = 8
+OFTEN = {"checkpoint.every_steps": 2}
 CLASSES = (0, 1, 2)  # Those of `batch`.
 SETTINGS = {
     "data.image_size": SIZE,
@@ -70,8 +71,8 @@ def flags(data, workdir, methods="moco,augneg", changes=None):
     return [f"--config=configs/folder.py:{methods}", f"--workdir={workdir}", *overrides]
 
 
-def learner(methods="moco,augneg", changes=None):
-    return plan.resolve(config(methods, changes)).learner
+def train_step(methods="moco,augneg", changes=None):
+    return plan.resolve(config(methods, changes)).train_step
 
 
 def batch(seed, size=8, views=2):
@@ -148,3 +149,15 @@ def outcome(run):
     """The results, every encoder and the whole last state."""
     encoders = {file.name: load_file(file) for file in (run / "encoders").glob("*.safetensors")}
     return results(run), encoders, last_state(run)
+
+
+def interrupt(monkeypatch, cls, method, when):
+    original = getattr(cls, method)
+
+    def stop_or_go(*arguments):
+        if when(*arguments):
+            monkeypatch.setattr(cls, method, original)
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(cls, method, stop_or_go)

@@ -15,8 +15,8 @@ from typing import Any
 import jax
 import torch
 
-from cssl_jax import cpu, paths, storage
 from cssl_jax.errors import UserError
+from cssl_jax.system import paths, process, storage
 
 from . import host_pipeline, linear_probe, queue_loss, steps
 from .bench import Bench
@@ -33,7 +33,7 @@ PARTS = {
 
 
 def main() -> None:
-    cpu.keep_freed_memory()  # As the command does. PyTorch gains from it too.
+    process.keep_freed_memory()  # As the command does. PyTorch gains from it too.
     parser = argparse.ArgumentParser("launch/benchmark.sh", description=__doc__)
     parser.add_argument("--out", required=True, metavar="FILE.json", help="renewed after each part")
     parser.add_argument("--only", default=",".join(PARTS), help=f"some of {', '.join(PARTS)}")

@@ -13,10 +13,11 @@ import jax
 import numpy as np
 from PIL import Image
 
-from cssl_jax import load_config, parallel
-from cssl_jax.data import sources
+from cssl_jax import load_config
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.loader import Loader
+from cssl_jax.data.sources import readers
+from cssl_jax.ops import parallel
 
 from .bench import Bench, Work
 from .pictures import picture
@@ -33,12 +34,12 @@ def measure(bench: Bench) -> dict[str, Any]:
         config = load_config("imagenet100:moco,augneg")
         config.data.update(name="folder", path=f"{folder}/images", cache_dir=f"{folder}/cache")
         plan = bench.plan(config)
-        views, images = plan.learner.views, np.arange(len(files))
+        views, images = plan.train_step.views, np.arange(len(files))
         feed = Feed(files, views, size, bench.workers, bench.device)
         augment = parallel.across_devices(lambda key, batch: views.augment(batch, key).views)
         key = jax.random.key(0)
 
-        with Loader(sources.load(plan.data), plan.data) as loader:
+        with Loader(readers.load(plan.data), plan.data) as loader:
             loader.batch(images)  # Fills the cache.
 
             def ours(use: Callable[[Batch], object]) -> Work:

@@ -12,13 +12,13 @@ import torch
 
 from cssl_jax import load_config
 from cssl_jax.config.plan import Plan
-from cssl_jax.data import sources
-from cssl_jax.data.augment import crop_and_flip
+from cssl_jax.data.augment.recipe import crop_and_flip
+from cssl_jax.data.augment.views import Views
 from cssl_jax.data.dataset import from_arrays
 from cssl_jax.data.loader import Loader, steps_per_epoch
-from cssl_jax.data.views import Views
+from cssl_jax.data.sources import readers
 from cssl_jax.evaluation import features, linear
-from cssl_jax.evaluation.ranking import accuracy
+from cssl_jax.evaluation.metrics import accuracy
 from cssl_jax.models.model import Model
 
 from .bench import Bench
@@ -32,7 +32,7 @@ def measure(bench: Bench) -> dict[str, Any]:
         config.evaluation.paper.update(epochs=2, batch_size=32)
         config.encoder.depths = (1,)
     plan, rounds = bench.plan(config), 2 if bench.smoke else 10
-    digits = sources.load(plan.data)
+    digits = readers.load(plan.data)
     digits = digits.subset(np.arange(0, len(digits.labels), 25 if bench.smoke else 2))
     # Both sides read the same pixels from memory.
     side, labels = plan.data.canvas_size, digits.labels
@@ -77,10 +77,10 @@ def measure(bench: Bench) -> dict[str, Any]:
 
 
 def _trained(plan: Plan, loader: Loader, images: np.ndarray, steps: int) -> Model:
-    learner, size = plan.learner, plan.train.batch_size
-    state = learner.begin_task(learner.init(0), 0, steps, steps_per_epoch(len(images), size))
+    train_step, size = plan.train_step, plan.train.batch_size
+    state = train_step.begin_task(train_step.init(0), 0, steps, steps_per_epoch(len(images), size))
     for batch in loader.shuffled(images, size, (0, 0), range(steps)):
-        state, _ = learner.step(state, batch)
+        state, _ = train_step.compiled(state, batch)
     return state.model.only("encoder")
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import torch
 
-from cssl_jax import losses
+from cssl_jax.ops import losses
 
 from . import torch_steps
 from .bench import Bench, Work

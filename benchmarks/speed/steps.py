@@ -10,7 +10,8 @@ from cssl_jax import load_config
 from cssl_jax.config.plan import Plan
 from cssl_jax.data.dataset import from_arrays
 from cssl_jax.data.loader import Loader
-from cssl_jax.learner import Learner, TrainState
+from cssl_jax.training.state import TrainState
+from cssl_jax.training.step import TrainStep
 
 from . import torch_steps
 from .bench import Bench, Work
@@ -53,11 +54,11 @@ def simmim(bench: Bench) -> dict[str, Any]:
     return part | {"glad_overhead": round(part["medians"]["glad"] / part["medians"]["ours"], 3)}
 
 
-def second_task(learner: Learner) -> TrainState:
+def second_task(train_step: TrainStep) -> TrainState:
     """At the first step of a long one."""
-    state = learner.init(seed=0)
+    state = train_step.init(seed=0)
     for index in range(2):
-        state = learner.begin_task(state, index, steps=10**6, steps_per_epoch=10**3)
+        state = train_step.begin_task(state, index, steps=10**6, per_epoch=10**3)
     return state
 
 
@@ -78,22 +79,22 @@ def _measure(
     **variants: ConfigDict,
 ) -> dict[str, Any]:
     plan = bench.plan(config)
-    learner, size, side = plan.learner, plan.train.batch_size, plan.data.canvas_size
+    train_step, size, side = plan.train_step, plan.train.batch_size, plan.data.canvas_size
     images = np.stack([picture(i, side, side) for i in range(2 * size)])
     zeros = np.zeros(len(images), int)
-    feed = Feed(images, learner.views, size, bench.workers, bench.device)
+    feed = Feed(images, train_step.views, size, bench.workers, bench.device)
 
     def theirs(step: torch_steps.Step) -> Work:
         return lambda count: [step(views) for views, _ in feed.batches(count)]
 
-    state = second_task(learner)
-    eager, compiled = baseline(learner, state, bench), baseline(learner, state, bench)
+    state = second_task(train_step)
+    eager, compiled = baseline(train_step, state, bench), baseline(train_step, state, bench)
     compiled.compile()
     with Loader(from_arrays(["all"], images, zeros, zeros > 0, "pictures"), plan.data) as loader:
         sides = {"ours": _ours(plan, state, loader)}
         sides |= {"pytorch": theirs(eager), "pytorch_compiled": theirs(compiled)}
         for name, other in zip(variants, map(bench.plan, variants.values()), strict=True):
-            sides[name] = _ours(other, second_task(other.learner), loader)
+            sides[name] = _ours(other, second_task(other.train_step), loader)
         # A turn begins with no batch ready, so on a GPU it is long against the workers' number.
         count = bench.size(smoke=2, cpu=cpu_steps, gpu=max(32, 8 * bench.workers))
         part = bench.race(sides, count, compile_seconds)
@@ -109,7 +110,7 @@ def _ours(plan: Plan, state: TrainState, loader: Loader) -> Work:
         batches = loader.shuffled(images, plan.train.batch_size, (0, 1), range(count))
         with contextlib.closing(batches):
             for batch in batches:
-                state, _ = plan.learner.step(state, batch)
+                state, _ = plan.train_step.compiled(state, batch)
         return state
 
     return work

@@ -24,7 +24,7 @@ class Blur:
 
 
 def recipe(augment: Any, view: int, size: int) -> transforms.Compose:
-    """One view of a cssl_jax.data.augment.Augment."""
+    """One view of a cssl_jax.data.augment.recipe.Augment."""
     bicubic = transforms.InterpolationMode.BICUBIC
     chances = [
         (transforms.ColorJitter(*augment.jitter), augment.jitter_probability),
@@ -56,7 +56,7 @@ class Feed:
     """
 
     def __init__(self, sources: Any, views: Any, batch_size: int, workers: int, device: str):
-        """`views` is the cssl_jax.data.views.Views to imitate."""
+        """`views` is the cssl_jax.data.augment.views.Views to imitate."""
         recipes = [recipe(views.recipe, i, views.data.image_size) for i in range(views.count)]
         self._order: list[list[int]] = []
         self._count, self._size, self._device = len(sources), batch_size, device

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from cssl_jax.models import torch_names
 from cssl_jax.models.decoders import MAEDecoder, MaskToken
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.models.resnet import ResNet
 from cssl_jax.models.swin import Swin
 from cssl_jax.models.vit import EPSILON, ViT, sine_cosine_positions
+from cssl_jax.models.weights import torch_names
 
 
 def convert(model: Model, device: str) -> nn.ModuleDict:

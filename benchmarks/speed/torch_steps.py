@@ -14,8 +14,9 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cssl_jax.learner import Learner, TrainState
 from cssl_jax.strategies.cassle import CaSSLe
+from cssl_jax.training.state import TrainState
+from cssl_jax.training.step import TrainStep
 
 from .bench import Bench
 from .torch_models import convert
@@ -31,10 +32,10 @@ def queue_nce(
 
 
 class Step:
-    def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
         self.model, self.device = convert(state.model, bench.device), bench.device
-        self.objective: Any = learner.objective
-        self.settings, self.rate = learner.optimizer, learner.optimizer.warmup_from or 1e-4
+        self.objective: Any = train_step.objective
+        self.settings, self.rate = train_step.optimizer, train_step.optimizer.warmup_from or 1e-4
         self.weights = [w for w in self.model.parameters() if w.requires_grad]
         self.autocast = functools.partial(
             torch.autocast, bench.device, torch.bfloat16, bench.bfloat16
@@ -51,9 +52,9 @@ class Step:
 class AugNeg(Step):
     """MoCo with AugNeg's two losses, LARS, the momentum network and the two queues."""
 
-    def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
-        super().__init__(learner, state, bench)
-        self.strategy = cast(CaSSLe, learner.strategy)
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
+        super().__init__(train_step, state, bench)
+        self.strategy = cast(CaSSLe, train_step.strategy)
         self.momentum = convert(state.objective["momentum"], self.device).requires_grad_(False)
         self.teacher = convert(state.strategy["teacher"], self.device).requires_grad_(False)
         self.teacher.train(self.strategy.teacher_statistics == "batch")
@@ -113,10 +114,10 @@ class AugNeg(Step):
 
 
 class Masked(Step):
-    def __init__(self, learner: Learner, state: TrainState, bench: Bench) -> None:
-        super().__init__(learner, state, bench)
-        self.squares = self.objective.squares(learner.encoder)
-        self.hidden_count = self.objective.hidden_count(learner.encoder)
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
+        super().__init__(train_step, state, bench)
+        self.squares = self.objective.squares(train_step.encoder)
+        self.hidden_count = self.objective.hidden_count(train_step.encoder)
         groups = [
             {"params": [w for w in self.weights if (w.ndim > 1) == decays], "weight_decay": decay}
             for decays, decay in ((True, self.settings.weight_decay), (False, 0.0))

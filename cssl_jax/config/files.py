@@ -8,11 +8,18 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from cssl_jax.config import encoder_config
 from cssl_jax.errors import UserError, nearest
 
 
 def load_config(config: str) -> ConfigDict:
-    """The config that `--config` would load: `NAME` or `FILE.py`, then `:objective,strategy`.
+    """The config that `--config` would load.
+
+    Args:
+        config: A shipped config's name or a `.py` file, and optionally `:objective,strategy`.
+
+    Returns:
+        Its keys, to change and pass to `run`. Setting a key that does not exist is an error.
 
     >>> config = load_config("cifar100:byol,cassle")
     >>> config.scenario.num_tasks = 10
@@ -33,9 +40,9 @@ def load_config(config: str) -> ConfigDict:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
         place = f"{file}, line {frames[-1].lineno}" if frames else file
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
-    if not isinstance(loaded, ConfigDict) or "objective" not in loaded or "strategy" not in loaded:
+    if not isinstance(loaded, ConfigDict) or not {"objective", "strategy"} <= {*loaded}:
         raise UserError(f"get_config() in {file} must return a config from cssl_jax.load_config.")
-    return loaded
+    return encoder_config.hand_over(loaded)
 
 
 def locate(config: str) -> tuple[Path, str]:

@@ -7,10 +7,10 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from cssl_jax import paths, settings
+from cssl_jax.config import values
 from cssl_jax.config.plan import Plan, key_types
 from cssl_jax.errors import UserError, nearest
-from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
+from cssl_jax.system import paths
 
 # Keys that do not bear on what is trained, and so may change while a run goes on.
 _FREE = (
@@ -25,16 +25,16 @@ def is_free(key: str) -> bool:
     return key.startswith(_FREE) and key not in _HOLDS_IMAGES_OUT
 
 
-def flatten(values: dict[str, Any]) -> dict[str, Any]:
-    return traverse_util.flatten_dict(values, sep=".")
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    return traverse_util.flatten_dict(config, sep=".")
 
 
 def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
     """The keys that affect the weights and differ, each with its old and its new value."""
     before, after = flatten(old.to_dict()), flatten(new.to_dict())
-    for values, plan in (before, old), (after, new):
+    for flat, plan in (before, old), (after, new):
         for section in "objective", "strategy":
-            values[f"own {section}"] = plan.own_methods.get(section)
+            flat[f"own {section}"] = plan.own_methods.get(section)
     if len({paths.absolute(plan.encoder.init_from) for plan in (old, new)}) == 1:
         del before["encoder.init_from"]  # One path, however it is spelt.
     return {
@@ -47,8 +47,6 @@ def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
 def override(config: ConfigDict, texts: Mapping[str, str]) -> None:
     """Sets keys from the text of `--config.KEY=TEXT` flags."""
     types = _leaf_types(key_types(config.objective.name, config.strategy.name))
-    if "encoder.name" in texts:  # The name brings its own sizes, unless flags give others.
-        config.encoder.update({key: getattr(EncoderSettings(), key) for key in SIZE_KEYS})
     for key, text in texts.items():
         if key in ("objective", "strategy", "objective.name", "strategy.name"):
             raise UserError(
@@ -57,7 +55,7 @@ def override(config: ConfigDict, texts: Mapping[str, str]) -> None:
             )
         if key not in types:
             raise UserError(_unknown(key, list(types), config))
-        value = settings.check(types[key], settings.parse(types[key], text), key)
+        value = values.check(types[key], values.parse(types[key], text), key)
         config.update_from_flattened_dict({key: value})
 
 
@@ -65,7 +63,7 @@ def _leaf_types(types: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     for name, hint in types.items():
         if dataclasses.is_dataclass(hint):
-            leaves |= _leaf_types(settings.field_types(hint), f"{prefix}{name}.")
+            leaves |= _leaf_types(values.field_types(hint), f"{prefix}{name}.")
         else:
             leaves[prefix + name] = hint
     return leaves

@@ -2,8 +2,8 @@
 
 from cssl_jax.errors import UserError, nearest
 from cssl_jax.objectives import barlow, byol, masked, moco, simclr, simsiam, supervised, vicreg
-from cssl_jax.objectives.base import Contrastive, NonContrastive, Objective, TwoView
-from cssl_jax.strategies import augneg, cassle, glad, importance, less_forget, pfr, replay
+from cssl_jax.objectives.base import Contrastive, Objective, TwoView
+from cssl_jax.strategies import augneg, cassle, glad, importance, joint, less_forget, pfr, replay
 from cssl_jax.strategies.base import Strategy
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -22,9 +22,9 @@ OBJECTIVES: dict[str, type[Objective]] = {
 # For each strategy, its class for each kind of objective that it can wrap.
 STRATEGIES: dict[str, dict[type, type[Strategy]]] = {
     "finetune": {Objective: Strategy},
-    "joint": {Objective: Strategy},  # Fine-tuning on the merged tasks.
+    "joint": {Objective: joint.Joint},
     "cassle": {TwoView: cassle.CaSSLe},
-    "augneg": {Contrastive: augneg.ContrastiveAugNeg, NonContrastive: augneg.NonContrastiveAugNeg},
+    "augneg": {Contrastive: augneg.ContrastiveAugNeg, TwoView: augneg.NonContrastiveAugNeg},
     "ewc": {Objective: importance.EWC},
     "si": {Objective: importance.SI},
     "der": {supervised.Supervised: replay.SupervisedDER, Objective: replay.DER},
@@ -45,16 +45,17 @@ def classes(objective: str, strategy: str) -> tuple[type[Objective], type[Strate
             raise UserError(
                 f"There is no {kind} {name!r}. Did you mean {nearest(name, known)}?\n{_choices()}"
             )
-    objective_class = OBJECTIVES[objective]
-    fitting = [
-        cls for kind, cls in STRATEGIES[strategy].items() if issubclass(objective_class, kind)
-    ]
-    if not fitting:
+    if not (fitting := wrappers(OBJECTIVES[objective], strategy)):
         raise UserError(
             f"{strategy} cannot be used with {objective}: it needs two views' embeddings. "
             "Change one of them."
         )
-    return objective_class, fitting[0]
+    return OBJECTIVES[objective], fitting[0]
+
+
+def wrappers(objective: type[Objective], strategy: str) -> list[type[Strategy]]:
+    """The named strategy's classes that can wrap this objective, the most specific first."""
+    return [cls for kind, cls in STRATEGIES[strategy].items() if issubclass(objective, kind)]
 
 
 def split(methods: str) -> tuple[str, str]:

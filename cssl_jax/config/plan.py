@@ -6,38 +6,36 @@ be the behaviour from before it existed.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from cssl_jax import parallel, settings
-from cssl_jax.checkpoints import CheckpointSettings
-from cssl_jax.config import names, own_methods
-from cssl_jax.data.augment import Augment
-from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.scenarios import Scenario, Task
-from cssl_jax.data.views import Views
-from cssl_jax.errors import UserError
+from cssl_jax import fields
+from cssl_jax.config import checks, names, own_methods, values
+from cssl_jax.data.augment.recipe import Augment
+from cssl_jax.data.augment.views import Views
+from cssl_jax.data.dataset import DataSettings
+from cssl_jax.data.scenarios import Data, Scenario
+from cssl_jax.data.sources import readers
+from cssl_jax.data.sources.streams import Past
 from cssl_jax.evaluation.settings import EvaluationSettings
-from cssl_jax.learner import Learner
 from cssl_jax.models.encoders import EncoderSettings
-from cssl_jax.models.transformer import Transformer
+from cssl_jax.models.model import ADAPTERS
 from cssl_jax.models.vit import ViT
 from cssl_jax.objectives.base import Objective
-from cssl_jax.objectives.supervised import Supervised
-from cssl_jax.optimizers import Optimizer
 from cssl_jax.strategies.base import Strategy
-from cssl_jax.strategies.glad import GLAD
-from cssl_jax.training import TrainSettings
+from cssl_jax.training.checkpoints import CheckpointSettings
+from cssl_jax.training.loop import TrainSettings
+from cssl_jax.training.optimizers import Optimizer
+from cssl_jax.training.step import TrainStep
 
 _METHODS = ("objective", "strategy")
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    seed: settings.Natural
+    seed: fields.Natural
     data: DataSettings
     scenario: Scenario
     augment: Augment
@@ -65,6 +63,14 @@ class Plan:
         return tuple((named | own).values())
 
     @property
+    def is_finetuning(self) -> bool:
+        return self.strategy_name == "finetune" and "strategy" not in self.own
+
+    @property
+    def has_adapters(self) -> bool:
+        return ADAPTERS in getattr(self.own.get("strategy", self.strategy), "task_parts", ())
+
+    @property
     def centre_views(self) -> Views:
         return Views(self.data, self.augment)
 
@@ -73,30 +79,52 @@ class Plan:
         return self.evaluation.image_size or self.data.image_size
 
     @functools.cached_property
-    def learner(self) -> Learner:
+    def train_step(self) -> TrainStep:
         encoder = self.encoder.build(self.data.image_size)
         encoder = encoder.clone(rematerialize=self.train.rematerialize)
         if isinstance(encoder, ViT):
             encoder = encoder.clone(fused_attention=self.train.fused_attention)
         own = {section: each for section, each in self.own.items() if not isinstance(each, str)}
-        objective, strategy = (own.get(section, getattr(self, section)) for section in _METHODS)
+        objective = own.get("objective", self.objective)
+        strategy = own["strategy"] if "strategy" in own else self._strategy_for(objective)
         views = Views(self.data, self.augment, objective.views)
-        return Learner(encoder, objective, strategy, self.optimizer, views, self.train.in_bfloat16)
+        options = self.train.applied_precision == "bfloat16", self.train.protect_start
+        return TrainStep(encoder, objective, strategy, self.optimizer, views, *options)
+
+    def _strategy_for(self, objective: Objective) -> Strategy:
+        """A user's objective may need another form of the config's strategy. Shared keys hold."""
+        forms = names.wrappers(type(objective), self.strategy_name)
+        if not forms or type(self.strategy) in forms:
+            return self.strategy
+        keys = values.field_types(forms[0])
+        return forms[0](**{key: v for key, v in vars(self.strategy).items() if key in keys})
 
     def stages(self, held_out: Sequence[bool]) -> list[list[int]]:
         """The tasks that are trained together, in turn: one at a time, or all at once."""
         if not self.train.epochs:
             return []
         trained = [i for i, is_held_out in enumerate(held_out) if not is_held_out]
-        return [trained] if self.strategy_name == "joint" else [[i] for i in trained]
+        return [trained] if self.strategy.merges_tasks else [[i] for i in trained]
+
+    def load_data(self, past: Past) -> Data:
+        """The data in their tasks. An open-ended scenario's follow those of the `past`."""
+        known = past if self.scenario.is_open_ended else None
+        dataset = readers.load(self.data, self.scenario.domains, known)
+        return Data(dataset, self.scenario.tasks(dataset, self.seed, self.evaluation.validation))
+
+    def with_precision(self, precision: Any) -> Self:
+        return dataclasses.replace(self, train=dataclasses.replace(self.train, precision=precision))
+
+    def with_evaluation(self, evaluation: EvaluationSettings) -> Self:
+        return dataclasses.replace(self, evaluation=evaluation)
 
     def to_dict(self) -> dict[str, Any]:
         """The config with all its keys."""
-        values = dataclasses.asdict(dataclasses.replace(self, own={}))
-        del values["own"]
+        config = dataclasses.asdict(dataclasses.replace(self, own={}))
+        del config["own"]
         for section in _METHODS:
-            values[section] = {"name": values.pop(f"{section}_name"), **values[section]}
-        return values
+            config[section] = {"name": config.pop(f"{section}_name"), **config[section]}
+        return config
 
 
 def defaults(methods: str) -> ConfigDict:
@@ -110,7 +138,7 @@ def defaults(methods: str) -> ConfigDict:
 
 def key_types(objective: str, strategy: str) -> dict[str, Any]:
     """The type of each top-level key."""
-    types = settings.field_types(Plan)
+    types = values.field_types(Plan)
     types["objective"], types["strategy"] = names.classes(objective, strategy)
     return {key: hint for key, hint in types.items() if not key.endswith(("_name", "own"))}
 
@@ -118,105 +146,18 @@ def key_types(objective: str, strategy: str) -> dict[str, Any]:
 def resolve(config: ConfigDict | dict[str, Any], own: Mapping[str, Any] | None = None) -> Plan:
     plan = dataclasses.replace(_typed(config), own=own or {})
     if not any(isinstance(method, str) for method in plan.own.values()):
-        _check_training(plan)
-    _check_evaluation(plan)
+        checks.check_training(plan)
+    checks.check_evaluation(plan)
     return plan
 
 
 def _typed(config: ConfigDict | dict[str, Any]) -> Plan:
-    values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    given = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
     chosen = {}
     for section in _METHODS:
-        values[section] = dict(values[section])
-        chosen[f"{section}_name"] = values[section].pop("name")
+        given[section] = dict(given[section])
+        chosen[f"{section}_name"] = given[section].pop("name")
     types = key_types(*chosen.values())
-    settings.refuse_unknown(values, types)
-    values = {key: {} for key in types} | {"seed": 0} | values
-    return Plan(**{key: settings.check(types[key], values[key], key) for key in types}, **chosen)
-
-
-def _check_training(plan: Plan) -> None:
-    encoder, optimizer = plan.learner.encoder, plan.optimizer
-    objective, strategy = plan.learner.objective, plan.learner.strategy
-    objective_name, strategy_name = plan.method_names
-    if reason := objective.refusal(encoder):
-        raise UserError(f"{objective_name} cannot be used with {plan.encoder.name}: {reason}.")
-    wraps = {cls: kind for kinds in names.STRATEGIES.values() for kind, cls in kinds.items()}
-    if not isinstance(objective, wraps.get(type(strategy), Objective)):
-        raise UserError(
-            f"The config's {strategy_name} cannot wrap {objective_name}. Choose another strategy, "
-            f"as in load_config('demo:{plan.objective_name},finetune')."
-        )
-    if reason := strategy.refusal(objective, encoder):
-        raise UserError(
-            f"{strategy_name} cannot be used with {objective_name} on "
-            f"{plan.encoder.name}: {reason}. Change one of them."
-        )
-    if (frozen := optimizer.freeze_lowest + optimizer.freeze_deepest) > len(encoder.blocks):
-        raise UserError(
-            f"optimizer.freeze_lowest and .freeze_deepest add up to {frozen}, but the encoder has "
-            f"{len(encoder.blocks)} blocks. Lower them."
-        )
-
-
-def _check_evaluation(plan: Plan) -> None:
-    evaluation, encoder = plan.evaluation, plan.encoder.build(plan.evaluation_size)
-    has_adapters, resized = (
-        isinstance(plan.learner.strategy, GLAD),
-        plan.evaluation_size != plan.data.image_size,
-    )
-    attaches = evaluation.adapters_from >= 0
-    if "attention" in evaluation.methods and not isinstance(encoder, Transformer):
-        raise UserError(f"{plan.encoder.name} has no attention. Remove it from evaluation.methods.")
-    if "head" in evaluation.methods and (
-        evaluation.transfer or not isinstance(plan.learner.objective, Supervised)
-    ):
-        raise UserError(
-            "Only a supervised run has heads, and only for its own tasks. "
-            "Remove head from evaluation.methods."
-        )
-    if attaches and not has_adapters:
-        raise UserError("Only a glad run has adapters. Leave evaluation.adapters_from at -1.")
-    if resized and has_adapters and (attaches or "head" in evaluation.methods):
-        raise UserError(
-            "Adapters fit only the size they were trained at. Set evaluation.image_size=0."
-        )
-
-
-def check_data(plan: Plan, dataset: Dataset, tasks: Sequence[Task]) -> None:
-    if not plan.learner.objective.uses_labels:
-        return
-    for i in itertools.chain(*plan.stages([task.held_out for task in tasks])):
-        if UNLABELLED in dataset.labels[tasks[i].train]:
-            raise UserError(
-                f"{plan.method_names[0]} learns from labels, but task {i} ({tasks[i].name}) "
-                "has images without one. Label them, or choose an objective such as moco."
-            )
-
-
-def check_devices(plan: Plan, *, training: bool) -> None:
-    sizes = {"train.batch_size": plan.train.batch_size} if training else {}
-    if plan.evaluation.protocol == "paper":
-        sizes["evaluation.paper.batch_size"] = plan.evaluation.paper.batch_size
-    if "finetune" in plan.evaluation.methods:
-        sizes["evaluation.finetune.batch_size"] = plan.evaluation.finetune.batch_size
-    if training and plan.train.fused_attention:
-        _check_fused_attention(plan)
-    count = len(parallel.devices())
-    for key, size in sizes.items():
-        if size % count:
-            raise UserError(
-                f"{key} is {size}, which {count} devices cannot share evenly. "
-                f"Use a multiple of {count}, such as {size + -size % count}."
-            )
-
-
-def _check_fused_attention(plan: Plan) -> None:
-    capability = str(getattr(parallel.devices()[0], "compute_capability", ""))
-    needs = {
-        "a ViT": isinstance(plan.learner.encoder, ViT),
-        "train.precision in bfloat16": plan.train.in_bfloat16,
-        "an NVIDIA GPU from Ampere on": capability[:1].isdigit() and float(capability) >= 8,
-    }
-    if lacking := [need for need, is_met in needs.items() if not is_met]:
-        raise UserError(f"train.fused_attention needs {' and '.join(lacking)}. Set it to False.")
+    values.refuse_unknown(given, types)
+    given = {key: {} for key in types} | {"seed": 0} | given
+    return Plan(**{key: values.check(types[key], given[key], key) for key in types}, **chosen)

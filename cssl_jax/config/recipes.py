@@ -9,8 +9,9 @@ from typing import Literal
 
 from ml_collections import ConfigDict
 
+from cssl_jax.config import encoder_config
 from cssl_jax.config.plan import defaults
-from cssl_jax.data.augment import crop_and_flip
+from cssl_jax.data.augment.recipe import crop_and_flip
 
 # Per 256 images, on (CIFAR, larger images).
 _RATES = {
@@ -134,7 +135,7 @@ def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) ->
         config.evaluation.methods += ("head",)
     if strategy == "glad":
         config.evaluation.methods += ("attention",)
-    return config
+    return encoder_config.hand_over(config)
 
 
 def _adamw(config: ConfigDict, rate: float, base_batch_size: int, warmup_epochs: float) -> None:

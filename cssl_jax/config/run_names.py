@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from cssl_jax import paths
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan, defaults
 from cssl_jax.data.dataset import digest
+from cssl_jax.system import paths
 
 _MAX_LENGTH = 120
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from PIL import Image
 
-from cssl_jax.data.decode import Canvas, to_canvas
-from cssl_jax.settings import BelowOne, Count, Fraction, NonNegative, Positive, Range
+from cssl_jax.data.batch import Canvas, to_canvas
+from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Positive, Range
 
 UNLABELLED = -1
 

@@ -4,10 +4,10 @@ import hashlib
 
 import numpy as np
 
-from cssl_jax import paths
 from cssl_jax.data.dataset import Dataset
-from cssl_jax.data.decode import decode_whole
-from cssl_jax.data.inspection import in_threads
+from cssl_jax.data.images.decode import decode_whole
+from cssl_jax.data.images.inspection import in_threads
+from cssl_jax.system import paths
 
 _SIZE = 96  # For images that are no files. CIFAR's and STL-10's lose nothing at this size.
 

@@ -1,7 +1,7 @@
 """Batches of canvases, read ahead by Grain's threads.
 
 A training batch is a function of (seed, task, step), so resuming needs no state of the loader.
-Each host reads only its share of a batch.
+Each host reads only its shard of a batch.
 """
 
 import contextlib
@@ -11,13 +11,13 @@ from typing import Self
 
 import grain
 import numpy as np
-from tqdm import tqdm
 
-from cssl_jax import parallel
 from cssl_jax.data.batch import Batch
-from cssl_jax.data.cache import CanvasCache
 from cssl_jax.data.dataset import Dataset, DataSettings
+from cssl_jax.data.images.cache import CanvasCache
 from cssl_jax.data.shuffling import Purpose, generator
+from cssl_jax.ops import parallel
+from cssl_jax.system import console
 
 
 def steps_per_epoch(images: int, batch_size: int) -> int:
@@ -56,7 +56,7 @@ class Loader:
         """Each image in turn. The last batch is filled up with repeats."""
         starts = range(0, len(images), batch_size)
         batches = self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
-        return iter(tqdm(batches, "Reading", len(starts), leave=False, disable=None, delay=5))
+        return console.track(batches, "Reading", len(starts))
 
     def classes(self, images: np.ndarray) -> list[int]:
         return self.dataset.classes_of(images)
@@ -74,7 +74,7 @@ class Loader:
         options = grain.ReadOptions(self._workers, prefetch_buffer_size=self._workers)
         source = grain.MapDataset.range(steps.start, steps.stop, steps.step)
         batches = source.map(
-            lambda step: self.batch(parallel.host_share(choose(step)))
+            lambda step: self.batch(parallel.host_shard(choose(step)))
         ).to_iter_dataset(options)
         with contextlib.closing(iter(batches)) as iterator:
             yield from iterator

@@ -3,15 +3,15 @@
 import collections
 import dataclasses
 import logging
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from cssl_jax.data.class_lists import PAPER_ORDER
 from cssl_jax.data.dataset import UNLABELLED, Dataset
-from cssl_jax.data.shuffling import Purpose, generator, share_of_each_class
+from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
 from cssl_jax.errors import UserError, nearest, some
-from cssl_jax.settings import Fraction, Natural
+from cssl_jax.fields import Fraction, Natural
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,11 @@ class Task:
         return np.concatenate([np.union1d(self.train, self.labelled), self.test])
 
 
+class Data(NamedTuple):
+    dataset: Dataset
+    tasks: list[Task]
+
+
 @dataclasses.dataclass(frozen=True)
 class Scenario:
     kind: Literal["class", "data", "domain", "stream", "auto"] = "class"
@@ -53,6 +58,16 @@ class Scenario:
         if fixed and self.kind == "stream":
             raise UserError(f"A stream trains on all its folders. Leave scenario.{fixed[0]} unset.")
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether tasks may be added to a run, and the images of its earlier ones be gone."""
+        return self.kind == "stream"
+
+    @property
+    def min_classes(self) -> int:
+        """How many a probe must choose from for its score to count."""
+        return 2 if self.kind == "stream" else 1
+
     def kind_for(self, dataset: Dataset) -> str:
         """`auto` is the data's own tasks, or else classes, or else random shares."""
         if self.kind != "auto":
@@ -70,11 +85,11 @@ class Scenario:
             "domain": "one of the data's own tasks or domains",
             "stream": "the next in the stream",
         }
-        choice = " --config.scenario.kind and .num_tasks choose otherwise." * (self.kind == "auto")
-        return f"Each task is {words[kind]}.{choice}"
+        choice = " --config.scenario.kind and .num_tasks choose otherwise."
+        return f"Each task is {words[kind]}.{choice if self.kind == 'auto' else ''}"
 
     def tasks(self, dataset: Dataset, seed: int, validation: float = 0) -> list[Task]:
-        """With `validation`, that share of each class's training images replaces the test set."""
+        """With `validation`, that fraction of the training images replaces the test set."""
         kind, classes = self.kind_for(dataset), self._class_order(dataset, seed)
         train, test = _split(dataset, validation, by_domain=kind == "stream")
         if self.classes:
@@ -99,7 +114,7 @@ class Scenario:
                     "Add images, remove the empty folders, or lower scenario.num_tasks."
                 )
             rng = generator(Purpose.FRACTION, seed, i)
-            used = images[share_of_each_class(dataset.labels[images], self.fraction, rng)]
+            used = images[fraction_of_each_class(dataset.labels[images], self.fraction, rng)]
             labelled = images[dataset.labels[images] != UNLABELLED]
             tasks.append(Task(name, used, labelled, scored, i >= len(parts) - self.held_out))
         expected = dataset.labels[test] if kind == "stream" else classes
@@ -170,7 +185,9 @@ def _split(dataset: Dataset, validation: float, by_domain: bool) -> tuple[np.nda
     for group in np.unique(groups):
         own = labelled & (groups == group)
         rng = generator(Purpose.VALIDATION)  # No seed: runs that are compared hold the same out.
-        held[own] = share_of_each_class(dataset.labels[train[own]], validation, rng, spare_one=True)
+        held[own] = fraction_of_each_class(
+            dataset.labels[train[own]], validation, rng, spare_one=True
+        )
     return train[~held], train[held]
 
 

@@ -23,7 +23,7 @@ def generator(purpose: Purpose, *seeds: int) -> np.random.RandomState:
     return np.random.RandomState([purpose, *seeds])
 
 
-def share_of_each_class(
+def fraction_of_each_class(
     labels: np.ndarray, fraction: float, rng: np.random.RandomState, *, spare_one: bool = False
 ) -> np.ndarray:
     """A mask that picks `fraction` of each class, rounded, and at least one image.

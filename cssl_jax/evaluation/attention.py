@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from cssl_jax import parallel
+from cssl_jax.data.augment.views import Views
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.loader import Loader
-from cssl_jax.data.views import Views
 from cssl_jax.models.model import Model
+from cssl_jax.ops import parallel
 
 
 def measure(

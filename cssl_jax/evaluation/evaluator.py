@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from cssl_jax.data.augment.views import Views
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Task
-from cssl_jax.data.shuffling import Purpose, generator, share_of_each_class
-from cssl_jax.data.views import Views
+from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
 from cssl_jax.evaluation import attention, features, knn, linear
-from cssl_jax.evaluation.ranking import accuracy, best_guesses
+from cssl_jax.evaluation.metrics import accuracy, top_k
 from cssl_jax.evaluation.settings import PROBES, EvaluationSettings
-from cssl_jax.models.model import Model
+from cssl_jax.models.model import ADAPTERS, Model
 
-Figures = dict[str, Any]  # Of one task: `top1`, `top5`, `loss`, ...
-Scores = dict[int, Figures]  # By task.
+Metrics = dict[str, Any]  # Of one task: `top1`, `top5`, `loss`, ...
+Scores = dict[int, Metrics]  # By task.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Evaluator:
 
     def with_head(
         self, model: Model, classes: np.ndarray, task: Task, images: np.ndarray
-    ) -> Figures:
+    ) -> Metrics:
         """The accuracy and cross-entropy of a model's own head, whose outputs are `classes`.
 
         It chooses among the task's classes only, so that a joint run's head has no harder job.
@@ -50,14 +50,14 @@ class Evaluator:
         logits, classes = self._features(model, images) @ kernel + bias, classes[own]
         losses = -scipy.special.log_softmax(logits, axis=1)[labels[:, None] == classes]
         loss = round(float(losses.mean()), 5) if len(losses) else None
-        return {**self._accuracies(best_guesses(logits, classes), images), "loss": loss}
+        return {**self._accuracies(top_k(logits, classes), images), "loss": loss}
 
-    def _attention(self, encoder: Model, task: Task) -> Figures:
+    def _attention(self, encoder: Model, task: Task) -> Metrics:
         return attention.measure(
             encoder, self.views, self.loader, task.test, self.settings.batch_size
         )
 
-    def _finetune(self, encoder: Model, task: Task) -> Figures:
+    def _finetune(self, encoder: Model, task: Task) -> Metrics:
         images = self._labelled(task.labelled)
         tuned = self.settings.finetune.train(
             encoder, self.views.data, self.loader, images, self.seed
@@ -77,9 +77,9 @@ class Evaluator:
             test = np.unique(np.concatenate([task.test for task in scored.values()]))
             stored, unseen = self._features(encoder, train), self._features(encoder, test)
             for method in methods:
-                guesses = self._classify(method, encoder, train, stored, unseen)
+                predictions = self._classify(method, encoder, train, stored, unseen)
                 for i, task in scored.items():
-                    own = guesses[np.searchsorted(test, task.test)]
+                    own = predictions[np.searchsorted(test, task.test)]
                     scores[method][i] = self._accuracies(own, task.test)
         return scores
 
@@ -98,13 +98,13 @@ class Evaluator:
 
     def _labelled(self, images: np.ndarray) -> np.ndarray:
         rng, labels = generator(Purpose.LABELS, self.seed), self.loader.dataset.labels[images]
-        return images[share_of_each_class(labels, self.settings.label_fraction, rng)]
+        return images[fraction_of_each_class(labels, self.settings.label_fraction, rng)]
 
     def _features(self, encoder: Model, images: np.ndarray) -> np.ndarray:
-        parts = [part for part in ("encoder", "adapters") if part in encoder.params]
+        parts = ["encoder", ADAPTERS] if encoder.has_adapters else ["encoder"]
         size = self.settings.batch_size
         return features.extract(encoder.only(*parts), self.views, self.loader, images, size)
 
-    def _accuracies(self, guesses: np.ndarray, images: np.ndarray) -> Figures:
+    def _accuracies(self, predictions: np.ndarray, images: np.ndarray) -> Metrics:
         labels = self.loader.dataset.labels[images]
-        return {f"top{top}": accuracy(guesses, labels, top) for top in (1, 5)}
+        return {f"top{top}": accuracy(predictions, labels, top) for top in (1, 5)}

@@ -6,19 +6,19 @@ import functools
 import flax.linen as nn
 import numpy as np
 
-from cssl_jax import parallel
-from cssl_jax.data.augment import crop_and_flip
+from cssl_jax.data.augment.recipe import crop_and_flip
+from cssl_jax.data.augment.views import Views
 from cssl_jax.data.dataset import DataSettings
 from cssl_jax.data.loader import Loader
-from cssl_jax.data.views import Views
-from cssl_jax.learner import Learner
+from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Plural, Positive, Probability
 from cssl_jax.models.model import Model
-from cssl_jax.monitor import Monitor
 from cssl_jax.objectives.supervised import Supervised
-from cssl_jax.optimizers import Optimizer
-from cssl_jax.settings import BelowOne, Count, Fraction, NonNegative, Plural, Positive, Probability
+from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy
-from cssl_jax.training import Trainer, TrainSettings
+from cssl_jax.training.loop import Trainer, TrainSettings
+from cssl_jax.training.monitor import Monitor
+from cssl_jax.training.optimizers import Optimizer
+from cssl_jax.training.step import TrainStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,17 +41,19 @@ class FineTuning:
         self, encoder: Model, data: DataSettings, loader: Loader, images: np.ndarray, seed: int
     ) -> Model:
         """The tuned copy of the encoder, and its head over the classes of `images`."""
-        learner = _learner(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
+        train_step = _train_step(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
         settings = TrainSettings(self.epochs, self.batch_size)
-        with Monitor(None, 0, settings.steps(len(images))) as monitor:
+        with Monitor(0, settings.steps(len(images))) as monitor:
             monitor.describe("Fine-tuning a copy")
-            trainer = Trainer(learner, settings, loader, monitor, rate_key="evaluation.finetune")
-            state = trainer.begin(learner.init(seed, encoder.only("encoder")), 0, images)
-            return trainer.finish(state, images).model
+            trainer = Trainer(train_step, settings, loader, monitor, rate_key="evaluation.finetune")
+            state = trainer.begin(train_step.init(seed, encoder.only("encoder")), 0, images)
+            return trainer.train(state, images).model
 
 
 @functools.lru_cache(maxsize=2)
-def _learner(recipe: FineTuning, encoder: nn.Module, data: DataSettings, devices: tuple) -> Learner:
+def _train_step(
+    recipe: FineTuning, encoder: nn.Module, data: DataSettings, devices: tuple
+) -> TrainStep:
     """Cached, and with it the compiled step."""
     objective = Supervised(recipe.label_smoothing, recipe.mixup, recipe.cutmix, recipe.drop_path)
     optimizer = Optimizer(
@@ -65,4 +67,4 @@ def _learner(recipe: FineTuning, encoder: nn.Module, data: DataSettings, devices
         layer_decay=recipe.layer_decay,
     )
     views = Views(data, crop_and_flip(recipe.crop_scale_from, recipe.flip_probability), count=1)
-    return Learner(encoder, objective, Strategy(), optimizer, views)
+    return TrainStep(encoder, objective, Strategy(), optimizer, views)

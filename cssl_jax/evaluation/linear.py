@@ -14,31 +14,31 @@ import optax
 import scipy.optimize
 from jax import Array
 
-from cssl_jax.data.shuffling import Purpose, generator, share_of_each_class
-from cssl_jax.evaluation.ranking import best_guesses
+from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
+from cssl_jax.evaluation.metrics import top_k
 
 STRENGTHS = tuple(10 ** np.arange(4, -3.1, -0.5))
 _BLOCK = 8192  # Images whose logits are held at a time.
 
 
 def classify(train: np.ndarray, labels: np.ndarray, test: np.ndarray) -> np.ndarray:
-    """Each test image's best guesses."""
+    """Each test image's top predictions."""
     classes, labels = np.unique(labels, return_inverse=True)
     basis = _Basis.of(train)
     problem = _Problem(basis, train, labels, len(classes))
-    held = share_of_each_class(labels, 0.2, generator(Purpose.PROBE), spare_one=True)
+    held = fraction_of_each_class(labels, 0.2, generator(Purpose.PROBE), spare_one=True)
     strength, weights = _choose_strength(problem, held) if held.any() else (1.0, problem.zeros())
     weights = problem.fit(np.ones(len(labels), bool), strength, weights)
-    return np.concatenate([best_guesses(basis(x) @ weights, classes) for x in _blocks(test)])
+    return np.concatenate([top_k(basis(x) @ weights, classes) for x in _blocks(test)])
 
 
 def _choose_strength(problem: "_Problem", held: np.ndarray) -> tuple[float, np.ndarray]:
     """From strong to weak, each fit starting at the last, until the held-out loss turns up."""
     weights = problem.zeros()
-    best_loss, best, held_shares = np.inf, (1.0, weights), problem.shares(held)
+    best_loss, best, held_weights = np.inf, (1.0, weights), problem.image_weights(held)
     for strength in STRENGTHS:
         weights = problem.fit(~held, strength, weights)
-        loss, _ = problem.loss(weights, held_shares)
+        loss, _ = problem.loss(weights, held_weights)
         if loss > 1.02 * best_loss:
             break
         if loss < best_loss:
@@ -61,9 +61,9 @@ class _Basis:
     def of(cls, features: np.ndarray) -> "_Basis":
         mean = features.mean(axis=0, dtype=np.float64)
         covariance = sum((x - mean).T @ (x - mean) for x in _blocks(features)) / len(features)
-        deviation = np.sqrt(np.diag(covariance))
+        std = np.sqrt(np.diag(covariance))
         # A feature that varies only by rounding carries nothing.
-        scale = np.divide(1, deviation, np.zeros_like(mean), where=deviation > 1e-6 * abs(mean))
+        scale = np.divide(1, std, np.zeros_like(mean), where=std > 1e-6 * abs(mean))
         variances, axes = np.linalg.eigh(covariance * scale * scale[:, None])
         return cls(mean, scale[:, None] * axes, np.append(np.maximum(variances, 0), 1))
 
@@ -81,20 +81,20 @@ class _Problem:
     def zeros(self) -> np.ndarray:
         return np.zeros((len(self._variances), self._classes))
 
-    def shares(self, used: np.ndarray) -> list[Array]:
+    def image_weights(self, used: np.ndarray) -> list[Array]:
         """Each image's weight in a mean over those `used`. Masking keeps one compiled shape."""
         return [jnp.asarray(x) for x in _blocks((used / used.sum()).astype(np.float32))]
 
-    def loss(self, weights: np.ndarray, shares: list[Array]) -> tuple[float, np.ndarray]:
+    def loss(self, weights: np.ndarray, per_image: list[Array]) -> tuple[float, np.ndarray]:
         """The mean cross-entropy and its gradient."""
         total, gradient = 0.0, np.zeros_like(weights)
-        for block in zip(self._features, self._labels, shares, strict=True):
+        for block in zip(self._features, self._labels, per_image, strict=True):
             value, slope = jax.device_get(_cross_entropy(weights.astype(np.float32), *block))
             total, gradient = total + float(value), gradient + slope
         return total, gradient
 
     def fit(self, used: np.ndarray, strength: float, start: np.ndarray) -> np.ndarray:
-        shares = self.shares(used)
+        per_image = self.image_weights(used)
         decay = np.full_like(self._variances, strength / used.sum())
         decay[-1] = 0  # The bias is free.
         # Roughly the curvature along each axis. Dividing it out saves most of the iterations.
@@ -102,7 +102,7 @@ class _Problem:
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = scale * flat.reshape(start.shape)
-            loss, gradient = self.loss(weights, shares)
+            loss, gradient = self.loss(weights, per_image)
             penalty = np.sum(decay * weights**2) / 2
             return loss + penalty, (scale * (gradient + decay * weights)).ravel()
 
@@ -115,9 +115,9 @@ class _Problem:
 
 @jax.jit
 @jax.value_and_grad
-def _cross_entropy(weights: Array, features: Array, labels: Array, shares: Array) -> Array:
+def _cross_entropy(weights: Array, features: Array, labels: Array, per_image: Array) -> Array:
     logits = jnp.dot(features, weights, precision="highest")
-    return jnp.sum(shares * optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+    return jnp.sum(per_image * optax.softmax_cross_entropy_with_integer_labels(logits, labels))
 
 
 def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:

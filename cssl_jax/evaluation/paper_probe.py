@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from tqdm import tqdm
 
-from cssl_jax import parallel
-from cssl_jax.data.augment import crop_and_flip
+from cssl_jax.data.augment.recipe import crop_and_flip
+from cssl_jax.data.augment.views import Views
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.data.shuffling import Purpose
-from cssl_jax.data.views import Views
 from cssl_jax.errors import UserError
-from cssl_jax.evaluation.ranking import best_guesses
+from cssl_jax.evaluation.metrics import top_k
+from cssl_jax.fields import Count, Fraction, Positive, Probability
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
-from cssl_jax.settings import Count, Fraction, Positive, Probability
+from cssl_jax.ops import parallel
+from cssl_jax.system import console
 
 _MOMENTUM = optax.trace(0.9)
 
@@ -49,7 +49,7 @@ class PaperProbe:
         test: np.ndarray,
         seed: int,
     ) -> np.ndarray:
-        """The best guesses for the features `test`, after learning from the images `train`."""
+        """The top predictions for the features `test`, after learning from the images `train`."""
         classes = np.unique(loader.dataset.labels[train])
         recipe = crop_and_flip(self.crop_scale_from, self.flip_probability)
         step = _compiled(Views(views.data, recipe, count=1), tuple(parallel.devices()))
@@ -61,9 +61,7 @@ class PaperProbe:
         steps = range(self.epochs * per_epoch)
         batches = loader.shuffled(train, self.batch_size, (seed, Purpose.PROBE, 0), steps)
         encoder = parallel.replicate(encoder)
-        for i, batch in enumerate(
-            tqdm(batches, "Linear probe", len(steps), leave=False, disable=None)
-        ):
+        for i, batch in enumerate(console.track(batches, "Linear probe", len(steps))):
             batch = batch.replace(labels=np.searchsorted(classes, batch.labels))
             numbers = np.int32(seed), np.int32(i), np.float32(self.rate(i // per_epoch))
             weights, velocity = step((encoder, weights, velocity, *numbers), batch)
@@ -71,7 +69,7 @@ class PaperProbe:
         logits = test @ np.asarray(weights["kernel"]) + np.asarray(weights["bias"])
         if not np.isfinite(logits).all():
             raise UserError("The linear probe diverged. Lower evaluation.paper.learning_rate.")
-        return best_guesses(logits, classes)
+        return top_k(logits, classes)
 
 
 @functools.lru_cache(maxsize=4)

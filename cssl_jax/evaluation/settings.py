@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation.finetune import FineTuning
 from cssl_jax.evaluation.paper_probe import PaperProbe
-from cssl_jax.settings import Count, Fraction, Natural, Positive, Range, Share
+from cssl_jax.fields import Count, Fraction, Natural, Positive, ProperFraction, Range
 
 SizeOrZero = Annotated[int, Range(lambda v: v == 0 or 4 <= v <= 1024, "0, or between 4 and 1024")]
 TaskOrNone = Annotated[int, Range(lambda v: v >= -1, "a task's number, or -1 for none")]
@@ -38,7 +38,7 @@ class EvaluationSettings:
     encoders: Literal["all", "first_and_last", "last"] = "all"
     tasks: tuple[Natural, ...] = ()  # Empty for all.
     split: Literal["test", "validation"] = "test"
-    validation_fraction: Share = 0.2
+    validation_fraction: ProperFraction = 0.2
     scope: Literal["shared", "per_task"] = "shared"
     label_fraction: Fraction = 1.0
     image_size: SizeOrZero = 0  # 0 for the run's own.
@@ -59,12 +59,13 @@ class EvaluationSettings:
     def bearing_on(self, method: str) -> tuple[str, ...]:
         """The keys, or starts of keys, that can change a method's scores, apart from transfer."""
         probe = ("tasks", "scope", "label_fraction", "adapters_from")
+        paper = ["paper."] if self.protocol == "paper" else []
         own = {
-            "linear": (*probe, "protocol", *["paper."] * (self.protocol == "paper")),
+            "linear": (*probe, "protocol", *paper),
             "knn": (*probe, "knn_"),
             "finetune": ("tasks", "label_fraction", "finetune."),
             "attention": ("tasks", "adapters_from"),
             "head": (),
         }
-        held = ["validation_fraction"] * (self.split == "validation")
+        held = ["validation_fraction"] if self.split == "validation" else []
         return "split", *held, "image_size", *own[method]

@@ -44,7 +44,7 @@ class Attention(nn.Module):
             y = jnp.einsum("...hqk,...khd->...qhd", self._weights(q, k).astype(v.dtype), v)
         y = y.reshape(x.shape)
         if adapters:
-            y *= adapters["values"]
+            y = (y * adapters["values"]).astype(y.dtype)
         return self.layout.join(transformer_linear(width, "proj")(y))
 
     @property

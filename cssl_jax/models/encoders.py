@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any, Literal, Self
 
 from cssl_jax.errors import UserError
+from cssl_jax.fields import Count, Natural
 from cssl_jax.models.resnet import ResNet
 from cssl_jax.models.swin import Swin
 from cssl_jax.models.vit import ViT
-from cssl_jax.settings import Count, Natural
 
 SIZE_KEYS = ("depths", "width", "heads", "patch_size")
 SIZES = {

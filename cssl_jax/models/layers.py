@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cssl_jax import cpu, parallel
+from cssl_jax.ops import cpu, parallel
 
 
 def conv(features: int, size: int, name: str, stride: int = 1, padding: int = 0) -> nn.Module:
@@ -44,12 +44,13 @@ def _dot(x: Array, kernel: Array, *_: Any, **rest: Any) -> Array:
     return jnp.dot(x.reshape(-1, len(kernel)), kernel, **rest).reshape(*x.shape[:-1], -1)
 
 
-def layer_norm(name: str, epsilon: float) -> nn.Module:
-    return nn.LayerNorm(epsilon, param_dtype=float, use_fast_variance=False, name=name)
+def layer_norm(name: str, epsilon: float) -> Callable[[Array], Array]:
+    norm = nn.LayerNorm(epsilon, param_dtype=float, use_fast_variance=False, name=name)
+    return lambda x: norm(x).astype(x.dtype)
 
 
-def normal(deviation: float) -> Callable:
-    return _drawn(lambda rng, shape: rng.normal(0, deviation, shape))
+def normal(std: float) -> Callable:
+    return _drawn(lambda rng, shape: rng.normal(0, std, shape))
 
 
 def uniform(inputs: int) -> Callable:

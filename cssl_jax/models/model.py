@@ -9,8 +9,9 @@ from flax import struct
 from flax.core import FrozenDict
 from jax import Array
 
-from cssl_jax import parallel
+from cssl_jax.ops import parallel
 
+ADAPTERS = "adapters"
 # With `in_bfloat16` these compute in it. Their weights, statistics and outputs stay in float32.
 _COSTLY = ("encoder", "decoder")
 
@@ -18,7 +19,13 @@ _COSTLY = ("encoder", "decoder")
 class Model(struct.PyTreeNode):
     """Named parts (encoder, projector, ...) as one pytree. The modules are its static side.
 
-    The trained network, the momentum network and the teacher are each a `Model`.
+    The trained network, the momentum network and the teacher are each a `Model`. It never changes:
+    `replace(params=...)` gives a copy with other weights.
+
+    Attributes:
+        modules: Each part's Flax module.
+        params: Each part's weights, as nested dicts of arrays.
+        batch_stats: Each part's running statistics, likewise.
     """
 
     modules: FrozenDict = struct.field(pytree_node=False, default=FrozenDict())
@@ -31,12 +38,24 @@ class Model(struct.PyTreeNode):
         return self.modules["encoder"].feature_dim
 
     @property
+    def has_adapters(self) -> bool:
+        """They are the one part without a module. A user's own part may have their name."""
+        return ADAPTERS in self.modules and self.modules[ADAPTERS] is None
+
+    @property
     def entropies(self) -> dict[str, Array]:
         """With adapters: each block's entropy per head without them, in the last training pass."""
-        return self.batch_stats["adapters"]
+        return self.batch_stats[ADAPTERS]
 
     def add(self, name: str, module: nn.Module, key: Array) -> Self:
-        """With a newly initialised part, in place of any of that name. Not for use under jit."""
+        """The model with a new part, in place of any of that name. Only between tasks.
+
+        Args:
+            name: The part's name.
+            module: It has an `input_shape`, without the view and image axes, and is called with
+                an input and `train`.
+            key: Decides its initial weights.
+        """
         assert not isinstance(key, jax.core.Tracer), "Parts are added between tasks."
         dtype = jax.dtypes.canonicalize_dtype(float)
         variables = module.lazy_init(
@@ -45,14 +64,15 @@ class Model(struct.PyTreeNode):
         return self._with(name, module, variables["params"], variables.get("batch_stats", {}))
 
     def with_adapters(self) -> Self:
-        """With GLAD's adapters, all ones, as a part that the encoder uses from now on."""
+        """With adapters in its attention, all ones, as a part that the encoder uses from now on."""
         params, entropies = {}, {}
         for name, (width, heads, layout, _) in self.modules["encoder"].blocks.items():
             ones = {"keys": jnp.ones((heads, layout.keys)), "values": jnp.ones(width)}
             params[name], entropies[name] = {"attn": ones}, jnp.zeros(heads)
-        return self._with("adapters", None, params, entropies)
+        return self._with(ADAPTERS, None, params, entropies)
 
     def only(self, *names: str) -> Self:
+        """The model with these parts alone, such as a teacher's."""
         return self.replace(
             modules=FrozenDict({name: self.modules[name] for name in names}),
             params={name: self.params[name] for name in names},
@@ -60,13 +80,25 @@ class Model(struct.PyTreeNode):
         )
 
     def apply(self, name: str, x: Array, *, train: bool, **options: Any) -> tuple[Array, Self]:
-        """A part's output, and the model with the running statistics that the pass leaves."""
+        """Runs one part.
+
+        Args:
+            name: The part.
+            x: [view, image, ...]. The encoder takes [view, image, height, width, 3].
+            train: Whether batch norm uses the batch's statistics, and not the running ones.
+            **options: Passed on to the module.
+
+        Returns:
+            The output, which for the encoder is [view, image, feature_dim], and the model with
+            the running statistics that the pass leaves.
+        """
         variables = self._variables(name)
         if is_reduced := self.in_bfloat16 and name in _COSTLY:
-            x, options = _reduced((x, options))
-            variables |= _reduced({k: v for k, v in variables.items() if k != "batch_stats"})
+            x, options = _to_bfloat16((x, options))
+            variables = _with_values_folded(variables) if "adapters" in variables else variables
+            variables["params"] = _to_bfloat16(variables["params"])
         measures = train and "adapters" in variables
-        mutable = ["batch_stats"] + ["attention"] * measures
+        mutable = ["batch_stats", "attention"] if measures else ["batch_stats"]
         y, changed = self.modules[name].apply(variables, x, train, mutable=mutable, **options)
         statistics = {**self.batch_stats, name: changed["batch_stats"]}
         if measures:
@@ -74,7 +106,7 @@ class Model(struct.PyTreeNode):
                 block: records["attn"]["unadapted_entropy"].mean((0, 1))
                 for block, records in changed["attention"].items()
             }
-            statistics["adapters"] = parallel.mean(means)
+            statistics[ADAPTERS] = parallel.mean(means)
         return y.astype(float) if is_reduced else y, self.replace(batch_stats=statistics)
 
     def attention(self, views: Array) -> list[dict[str, Array]]:
@@ -84,15 +116,19 @@ class Model(struct.PyTreeNode):
         return [changed["attention"][name]["attn"] for name in encoder.blocks]
 
     def embed(self, views: Array, *, train: bool) -> tuple[Array, Array, Self]:
-        """The encoder's features, the projector's embeddings, and the model after both."""
+        """Runs the encoder and the projector on views [view, image, height, width, 3].
+
+        Returns:
+            The features and the embeddings, each [view, image, dim], and the model after both.
+        """
         features, model = self.apply("encoder", views, train=train)
         embeddings, model = model.apply("projector", features, train=train)
         return features, embeddings, model
 
     def _variables(self, name: str) -> dict[str, Any]:
         variables = {"params": self.params[name], "batch_stats": self.batch_stats[name]}
-        if name == "encoder" and "adapters" in self.params:
-            variables["adapters"] = self.params["adapters"]
+        if name == "encoder" and self.has_adapters:
+            variables["adapters"] = self.params[ADAPTERS]
         return variables
 
     def _with(self, name: str, module: nn.Module | None, params: Any, batch_stats: Any) -> Self:
@@ -103,9 +139,21 @@ class Model(struct.PyTreeNode):
         )
 
 
-def _reduced(tree: Any) -> Any:
+def _to_bfloat16(tree: Any) -> Any:
+    """All but the norms. Their scales lie near 1, where bfloat16 moves in steps of 1/128."""
+
     def cast(x: Any) -> Any:
         is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
         return x.astype(jnp.bfloat16) if is_float else x
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(cast, tree, is_leaf=lambda node: isinstance(node, dict) and "scale" in node)
+
+
+def _with_values_folded(variables: dict[str, Any]) -> dict[str, Any]:
+    """With each diag(v₂) in the kernel after it. On bfloat16 activations it would round away."""
+    params, adapters = jax.tree.map(lambda x: x, (variables["params"], variables["adapters"]))
+    for block, own in adapters.items():
+        projection, values = params[block]["attn"]["proj"], own["attn"]["values"]
+        projection["kernel"] = values[:, None] * projection["kernel"]
+        own["attn"]["values"] = jnp.ones_like(values)
+    return {**variables, "params": params, "adapters": adapters}

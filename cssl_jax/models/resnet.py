@@ -4,8 +4,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax import cpu
 from cssl_jax.models.layers import BatchNorm, conv
+from cssl_jax.ops import cpu
 
 
 class Block(nn.Module):

@@ -6,17 +6,17 @@ from typing import Any, Literal
 import flax.linen as nn
 from jax import Array
 
-from cssl_jax import parallel
 from cssl_jax.data.batch import Batch
-from cssl_jax.losses import correlation_errors, cosine, swap
+from cssl_jax.fields import Count, NonNegative, Positive
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward, NonContrastive
-from cssl_jax.settings import Count, NonNegative, Positive
+from cssl_jax.objectives.base import Forward, TwoView
+from cssl_jax.ops import parallel
+from cssl_jax.ops.losses import correlation_errors, cosine, swap
 
 
 @dataclasses.dataclass(frozen=True)
-class BarlowTwins(NonContrastive):
+class BarlowTwins(TwoView):
     """scale (Σ (C_ii - 1)² + λ Σ_{i≠j} C_ij²), C the cross-correlation of z_a and z_b (Eq. 1)."""
 
     embedding_dim: Count = 2048

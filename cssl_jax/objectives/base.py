@@ -7,7 +7,7 @@ x at unit length. `sym` is the mean over (a, b) and (b, a).
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
@@ -15,75 +15,160 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from cssl_jax import losses, parallel
 from cssl_jax.data.batch import Batch
 from cssl_jax.models.model import Model
+from cssl_jax.ops import losses, parallel
 
 
 class Forward(struct.PyTreeNode):
-    """The result of a forward pass. The loss is the sum of `terms`."""
+    """The result of a forward pass. The loss is the sum of `terms`.
 
-    model: Model  # With the running statistics that the pass leaves.
+    Attributes:
+        model: The model, with the running statistics that the pass leaves.
+        terms: Scalars by name, each logged as `loss/<name>`.
+        outputs: Intermediates by name. `features` are the encoder's of the batch's views, and
+            `embeddings` the projector's, each [view, image, dim].
+    """
+
+    model: Model
     terms: dict[str, Array]
-    outputs: dict[str, Any]  # Named intermediates: `features`, `embeddings`, ...
+    outputs: dict[str, Any]
 
     def plus(self, **terms: Array) -> Self:
+        """The pass with these scalar terms added, or replacing those of their names."""
         return self.replace(terms={**self.terms, **terms})
 
     def with_outputs(self, **outputs: Any) -> Self:
+        """The pass with further intermediates, which a later hook of this step can read."""
         return self.replace(outputs={**self.outputs, **outputs})
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective(abc.ABC):
-    """Hyperparameters with pure methods. Whatever changes in training is in the state."""
+class TaskEnd:
+    """What the hooks at a task's end see.
 
-    uses_labels: ClassVar[bool] = False
+    Attributes:
+        model: The model as training, and any earlier of these hooks, left it.
+        state: The method's own.
+        gradients: `gradients()` yields the objective's gradient, shaped as `model.params`, on each
+            batch of one pass over the task. It changes no state.
+        index: The task's number, from 0.
+    """
+
+    model: Model
+    state: Any
+    gradients: Callable[[], Iterator[dict[str, Any]]]
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective(abc.ABC):
+    """What is learned from a batch. A subclass defines `loss`, and the other hooks as it needs.
+
+    Its attributes are hyperparameters. Whatever changes in training is in its state, a pytree of
+    arrays that is saved with the run. `loss` and `update` are compiled, so they must be pure.
+
+    Attributes:
+        views: How many random views each image gets.
+        uses_labels: Whether it needs `batch.labels`. Images without one are then refused.
+        takes_gradient: If False, the steps run `loss` and `update`, and train no weight.
+        constant_rate_parts: The parts that keep the peak learning rate.
+        task_parts: The parts that belong to one task, and are stored apart from its encoder.
+        drops_patches: Whether the encoder sees only some of an image's patches.
+    """
+
     views: ClassVar[int] = 2
+    uses_labels: ClassVar[bool] = False
+    takes_gradient: ClassVar[bool] = True
     constant_rate_parts: ClassVar[tuple[str, ...]] = ()
+    task_parts: ClassVar[tuple[str, ...]] = ()
+    drops_patches: ClassVar[bool] = False
 
     def refusal(self, encoder: nn.Module) -> str | None:
-        """Why this objective cannot train `encoder`, if so."""
+        """Why this objective cannot train the module `encoder`, or None. Asked before any work."""
         return None
 
-    @abc.abstractmethod
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
-        """The parts that are trained on top of the encoder."""
+        """The parts to train on top of `encoder`, which has a `feature_dim`, by name.
+
+        Each has an `input_shape`, and is called with an input [view, image, ...] and `train`.
+        """
+        return {}
 
     def init(self, key: Array, model: Model) -> Any:
+        """The state before the first task, from a random key and the model with its heads."""
         return None
 
     def begin_task(
         self, state: Any, model: Model, classes: np.ndarray, key: Array
     ) -> tuple[Model, Any]:
-        """The model and the state for a task that has the labels `classes`."""
+        """The model and the state for a task whose images have the sorted labels `classes`."""
         return model, state
 
     @abc.abstractmethod
     def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
-        """The terms on this device's share of the batch. They are averaged over the devices.
+        """The forward pass on this device's shard of the batch.
 
-        `key` is the same on every device. The output `features`, if any, are of `batch.views`.
+        Args:
+            model: Gradients flow through it.
+            state: The objective's own.
+            batch: Its `views` are [view, image, height, width, 3].
+            key: New in each step, and the same on every device.
+
+        Returns:
+            `self.forward(model, terms, **outputs)`. The terms are averaged over the devices.
         """
 
     def forward(self, model: Model, terms: dict[str, Array], **outputs: Any) -> Forward:
-        """What `loss` returns, for a subclass outside this package."""
+        """What `loss` returns: the model after the pass, scalar terms by name, and any outputs."""
         return Forward(model, terms, outputs)
 
     def update(self, state: Any, forward: Forward, model: Model, progress: Array) -> Any:
-        """The next state, given the model after the optimiser's step and the task's share done."""
+        """The state after a step, with the same shapes, and the same on every device.
+
+        Args:
+            state: That before the step.
+            forward: The step's pass.
+            model: The model after the optimiser's update.
+            progress: The fraction of the task's steps that came before this one.
+        """
         return state
 
+    def end_task(self, task: TaskEnd) -> tuple[Model, Any]:
+        """The model and the state after a task. It runs before the strategy's hooks."""
+        return task.model, task.state
 
-@dataclasses.dataclass(frozen=True)
+    def task_arrays(self, state: Any) -> dict[str, Any]:
+        """Arrays of the state that are stored with the `task_parts`, by name."""
+        return {}
+
+
 class TwoView(Objective):
-    """An objective that brings two views' embeddings together, which CaSSLe can wrap."""
+    """An objective that brings two views' embeddings together, which CaSSLe and AugNeg can wrap.
+
+    Its `heads` include a `projector`, and its `loss` gives that part's output as `embeddings`.
+
+    Attributes:
+        embedding_dim: The size of the projector's output.
+    """
 
     embedding_dim: int
 
-    @abc.abstractmethod
     def distill(self, p: Array, f: Array) -> Array:
-        """CaSSLe's term: how far the predictions p are from the teacher's embeddings f."""
+        """CaSSLe's term: a scalar distance, by default the negative cosine.
+
+        Args:
+            p: The predictions of the teacher's embeddings, [2, image, embedding_dim].
+            f: The teacher's embeddings, likewise.
+        """
+        return -losses.cosine(p, f)
+
+    def repel(self, z: Array, p: Array, f: Array) -> Array:
+        """AugNeg's scalar term in place of negatives: -sym distill(p_a, f_b) (its §3.4, Eq. 5).
+
+        z are the present embeddings. All three are [2, image, embedding_dim].
+        """
+        return -self.distill(p, losses.swap(f))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +178,7 @@ class Contrastive(TwoView):
     Its outputs hold the `positives` and `negatives` of its own contrast.
     """
 
+    embedding_dim: int
     temperature: float
 
     @property
@@ -113,12 +199,3 @@ class Contrastive(TwoView):
 
     def distill(self, p: Array, f: Array) -> Array:
         return losses.matching_nce(*parallel.gather((p, f)), self.teacher_temperature)
-
-
-@dataclasses.dataclass(frozen=True)
-class NonContrastive(TwoView):
-    """An objective without negatives, for which AugNeg has a term that stands in for them."""
-
-    def repel(self, z: Array, p: Array, f: Array) -> Array:
-        """-sym d(p_a, f_b), with the distance d of CaSSLe's term (AugNeg §3.4, Eq. 5)."""
-        return -self.distill(p, losses.swap(f))

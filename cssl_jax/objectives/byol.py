@@ -7,16 +7,16 @@ import flax.linen as nn
 from jax import Array
 
 from cssl_jax.data.batch import Batch
-from cssl_jax.losses import cosine, swap
+from cssl_jax.fields import Count, Probability
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.objectives import momentum
-from cssl_jax.objectives.base import Forward, NonContrastive
-from cssl_jax.settings import Count, Probability
+from cssl_jax.objectives.base import Forward, TwoView
+from cssl_jax.ops.losses import cosine, swap
 
 
 @dataclasses.dataclass(frozen=True)
-class BYOL(NonContrastive):
+class BYOL(TwoView):
     """2 - 2 cos(predictor(z_a), k_b), *summed* over both directions (BYOL's Eq. 2)."""
 
     embedding_dim: Count = 256
@@ -46,5 +46,5 @@ class BYOL(NonContrastive):
         return 2 - 2 * cosine(p, f)
 
     def update(self, state: Any, forward: Forward, model: Model, progress: Array) -> Any:
-        moved = momentum.follow(forward.outputs["momentum"], model, self.ema_decay, progress)
+        moved = momentum.ema_update(forward.outputs["momentum"], model, self.ema_decay, progress)
         return {"momentum": moved}

@@ -10,22 +10,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax import parallel
 from cssl_jax.data.batch import Batch
+from cssl_jax.fields import Count, ProperFraction
 from cssl_jax.models.decoders import MAEDecoder, MaskToken
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.models.transformer import Replaced, Transformer, patchify
 from cssl_jax.models.vit import ViT
 from cssl_jax.objectives.base import Forward, Objective
-from cssl_jax.settings import Count, Share
+from cssl_jax.ops import parallel
 
 
 @dataclasses.dataclass(frozen=True)
 class Masked(Objective):
     """Hides the same number of squares in each image, and has the model restore their pixels."""
 
-    mask_ratio: Share
+    mask_ratio: ProperFraction
 
     views = 1
 
@@ -60,7 +60,7 @@ class SimMIM(Masked):
     A learned token replaces the masked patches' embeddings, and a linear head predicts the pixels.
     """
 
-    mask_ratio: Share = 0.6
+    mask_ratio: ProperFraction = 0.6
     mask_size: Count = 32  # The side of a square, in pixels.
 
     def refusal(self, encoder: nn.Module) -> str | None:
@@ -103,10 +103,12 @@ class MAE(Masked):
     The encoder sees only the other patches, and a small transformer decodes.
     """
 
-    mask_ratio: Share = 0.75
+    mask_ratio: ProperFraction = 0.75
     decoder_depth: Count = 8
     decoder_width: Count = 512
     decoder_heads: Count = 16
+
+    drops_patches = True
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not isinstance(encoder, ViT):

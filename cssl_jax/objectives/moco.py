@@ -7,15 +7,15 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from cssl_jax import losses, parallel
-from cssl_jax.buffers import Queue
 from cssl_jax.data.batch import Batch
-from cssl_jax.losses import swap, unit
+from cssl_jax.fields import Count, Positive, Probability
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.objectives import momentum
 from cssl_jax.objectives.base import Contrastive, Forward
-from cssl_jax.settings import Count, Positive, Probability
+from cssl_jax.ops import losses, parallel
+from cssl_jax.ops.buffers import Queue
+from cssl_jax.ops.losses import l2_normalize, swap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class MoCo(Contrastive):
     def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
         _, k, momentum_model = state["momentum"].embed(batch.views, train=True)
-        z, k, queue = unit(z), unit(k), state["queue"].entries
+        z, k, queue = l2_normalize(z), l2_normalize(k), state["queue"].entries
         outputs = {
             "features": features,
             "embeddings": z,
@@ -67,6 +67,6 @@ class MoCo(Contrastive):
     def update(self, state: Any, forward: Forward, model: Model, progress: Array) -> Any:
         outputs = forward.outputs
         return {
-            "momentum": momentum.follow(outputs["momentum"], model, self.ema_decay, progress),
+            "momentum": momentum.ema_update(outputs["momentum"], model, self.ema_decay, progress),
             "queue": state["queue"].push(parallel.gather(outputs["keys"])),
         }

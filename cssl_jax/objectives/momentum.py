@@ -9,7 +9,9 @@ from cssl_jax.models.model import Model
 PARTS = ("encoder", "projector")
 
 
-def follow(momentum: Model, online: Model, decay: tuple[float, float], progress: Array) -> Model:
+def ema_update(
+    momentum: Model, online: Model, decay: tuple[float, float], progress: Array
+) -> Model:
     """ξ ← m ξ + (1 - m) θ, with m rising along a cosine from the first decay to the second."""
     first, last = decay
     m = last - (last - first) * (1 + jnp.cos(jnp.pi * progress)) / 2

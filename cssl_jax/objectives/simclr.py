@@ -7,12 +7,12 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from cssl_jax import losses, parallel
 from cssl_jax.data.batch import Batch
+from cssl_jax.fields import Count, Positive
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.objectives.base import Contrastive, Forward
-from cssl_jax.settings import Count, Positive
+from cssl_jax.ops import losses, parallel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SimCLR(Contrastive):
 
     def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         features, z, model = model.embed(batch.views, train=True)
-        u = losses.unit(z)
+        u = losses.l2_normalize(z)
         positives = self.positives(u, batch)
         outputs = {"features": features, "embeddings": z, "positives": positives, "negatives": u}
         loss = self.contrast(u, positives, [u], self.temperature)
@@ -65,4 +65,4 @@ class SupCon(SimCLR):
 
     def positives(self, u: Array, batch: Batch) -> Array:
         labels = parallel.gather(batch.labels, axis=0)
-        return parallel.own_share(losses.same_label_mean(parallel.gather(u), labels))
+        return parallel.local_shard(losses.same_label_mean(parallel.gather(u), labels))

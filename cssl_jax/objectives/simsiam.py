@@ -8,15 +8,15 @@ import jax
 from jax import Array
 
 from cssl_jax.data.batch import Batch
-from cssl_jax.losses import cosine, swap
+from cssl_jax.fields import Count
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward, NonContrastive
-from cssl_jax.settings import Count
+from cssl_jax.objectives.base import Forward, TwoView
+from cssl_jax.ops.losses import cosine, swap
 
 
 @dataclasses.dataclass(frozen=True)
-class SimSiam(NonContrastive):
+class SimSiam(TwoView):
     """sym -cos(predictor(z_a), stop_gradient(z_b)) (SimSiam's Eq. 4)."""
 
     embedding_dim: Count = 2048
@@ -38,6 +38,3 @@ class SimSiam(NonContrastive):
         predictions, model = model.apply("predictor", z, train=True)
         loss = -cosine(predictions, jax.lax.stop_gradient(swap(z)))
         return Forward(model, {"alignment": loss}, {"features": features, "embeddings": z})
-
-    def distill(self, p: Array, f: Array) -> Array:
-        return -cosine(p, f)

@@ -3,21 +3,20 @@
 import dataclasses
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
-from cssl_jax import parallel
-from cssl_jax.data import mixing
+from cssl_jax.data.augment import mixing
 from cssl_jax.data.batch import Batch
+from cssl_jax.fields import BelowOne, NonNegative, Probability
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
 from cssl_jax.models.transformer import Transformer
 from cssl_jax.objectives.base import Forward, Objective
-from cssl_jax.settings import BelowOne, NonNegative, Probability
+from cssl_jax.ops import parallel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,21 +24,22 @@ class Supervised(Objective):
     """Cross-entropy over the task's own classes, with a linear head that is new in each task."""
 
     label_smoothing: Probability = 0.0
-    mixup: NonNegative = 0.0  # α of the Beta(α, α) that the share is drawn from; 0 for none.
+    mixup: NonNegative = 0.0  # α of the Beta(α, α) that the fraction is drawn from; 0 for none.
     cutmix: NonNegative = 0.0
     drop_path: BelowOne = 0.0  # Transformers only.
 
     uses_labels = True
     views = 1
-
-    def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
-        return {}
+    task_parts = ("head",)
 
     def begin_task(
         self, state: Any, model: Model, classes: np.ndarray, key: Array
     ) -> tuple[Model, Any]:
         head = MLP((model.feature_dim, len(classes)))
         return model.add("head", head, key), {"classes": classes.astype(np.int32)}
+
+    def task_arrays(self, state: Any) -> dict[str, Any]:
+        return {"classes": state["classes"]}
 
     def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         mix_key, path_key = jax.random.split(key)

@@ -6,16 +6,16 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from cssl_jax import losses, parallel
 from cssl_jax.data.batch import Batch
+from cssl_jax.fields import Count, NonNegative
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward, NonContrastive
-from cssl_jax.settings import Count, NonNegative
+from cssl_jax.objectives.base import Forward, TwoView
+from cssl_jax.ops import losses, parallel
 
 
 @dataclasses.dataclass(frozen=True)
-class VICReg(NonContrastive):
+class VICReg(TwoView):
     """λ mse(z_a, z_b) + Σ_views (μ mean relu(1 - std) + ν Σ_{i≠j} cov_ij² / D) (its Eq. 6)."""
 
     embedding_dim: Count = 2048

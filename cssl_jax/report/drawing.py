@@ -3,7 +3,6 @@
 import functools
 import io
 from collections.abc import Callable
-from typing import NamedTuple
 
 import matplotlib.style
 from matplotlib import font_manager
@@ -33,19 +32,13 @@ _CJK_FONTS = (
 )
 
 
-class Plot(NamedTuple):
-    name: str
-    about: str
-    draw: Callable[[], Figure]
-
-
-def render(plot: Plot, kind: str) -> bytes:
+def render(draw: Callable[[], Figure], kind: str) -> bytes:
     content = io.BytesIO()
     metadata = (
         {"Creator": CREATOR, "CreationDate": None} if kind == "pdf" else {"Software": CREATOR}
     )
     with matplotlib.style.context(["default", {**_STYLE, "font.family": list(_fonts())}]):
-        plot.draw().savefig(content, format=kind, dpi=DPI, metadata=metadata)
+        draw().savefig(content, format=kind, dpi=DPI, metadata=metadata)
     return content.getvalue()
 
 

@@ -1,6 +1,5 @@
 """Users' text, such as class names, kept as text in each format."""
 
-import html
 import re
 import unicodedata
 
@@ -32,14 +31,10 @@ def printable(text: str) -> str:
     return "".join(map(spell, text))
 
 
-def for_html(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def for_csv(text: str) -> str:
     """An apostrophe keeps a spreadsheet from taking the cell for a formula."""
     text = printable(text)
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def for_latex(text: str) -> str:

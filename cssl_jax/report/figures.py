@@ -14,10 +14,11 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from cssl_jax.report.drawing import label
-from cssl_jax.report.groups import Entry, Run
+from cssl_jax.report.groups import Snapshot
 from cssl_jax.report.measures import Matrix
 from cssl_jax.report.samples import Sheet
 from cssl_jax.report.tables import Mean
+from cssl_jax.system.formats import Evaluation
 
 Curves = Mapping[str, Mapping[int, float]]
 
@@ -61,16 +62,17 @@ def task_curves(matrix: Matrix) -> Figure:
     scale = ScalarMappable(Normalize(0, count - 1), "viridis")
     times, handles = np.arange(len(matrix.times)), []
     for i, name in enumerate(matrix.names):
-        values, deviations = _arrays([row[i] for row in matrix.cells])
+        values, stds = _arrays([row[i] for row in matrix.cells])
         colour = f"C{i}" if count <= NAMED_TASKS else scale.cmap(i / (count - 1))
         known = np.isfinite(values)
         after = known & [matrix.is_transfer or i in trained for trained in matrix.trained]
         text = label(name if matrix.is_transfer else f"{i}: {name}", 46)
         [dots] = axes.plot(times[known], values[known], ".:", color=colour, lw=0.9, label=text)
         [line] = axes.plot(times[after], values[after], "o-", color=colour, label=text)
-        handles += [line if after.any() else dots] * bool(known.any())
+        if known.any():
+            handles.append(line if after.any() else dots)
         if count <= NAMED_TASKS:
-            _band(axes, times[known], values[known], deviations[known], colour)
+            _band(axes, times[known], values[known], stds[known], colour)
         else:
             line.set(linewidth=0.9, markersize=1.5)
     if count <= NAMED_TASKS:
@@ -80,7 +82,7 @@ def task_curves(matrix: Matrix) -> Figure:
     ticks = [time.removeprefix("after task ") for time in matrix.times]
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: dict(enumerate(ticks)).get(x, "")))
-    axes.set(xlabel="After task" * (len(ticks) > 2), ylabel="Accuracy (%)")
+    axes.set(xlabel="After task" if len(ticks) > 2 else "", ylabel="Accuracy (%)")
     axes.grid(axis="y", alpha=0.25)
     return figure
 
@@ -92,13 +94,13 @@ def comparison(matrices: Mapping[str, Matrix], labels: Sequence[str]) -> Figure:
     axes, handles = figure.subplots(), []
     for text, (name, matrix) in zip(texts, matrices.items(), strict=True):
         i = labels.index(name)
-        values, deviations = _arrays(matrix.means)
+        values, stds = _arrays(matrix.means)
         known = np.isfinite(values)
         x = np.array([len(trained) for trained in matrix.trained])[known]
         # Dashes span the encoders that do not exist, as in a joint run, or were not scored.
         style = "osD^v"[i // 10 % 5] + ("-" if (np.diff(x) == 1).all() else "--")
         handles += axes.plot(x, values[known], style, color=f"C{i}", label=text)
-        _band(axes, x, values[known], deviations[known], f"C{i}")
+        _band(axes, x, values[known], stds[known], f"C{i}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Tasks trained", ylabel="Mean accuracy (%)")
     axes.grid(axis="y", alpha=0.25)
@@ -110,12 +112,12 @@ def panels(curves: Curves) -> list[str]:
     return [panel for panel in _PANELS if any(n.partition("/")[0] == panel for n in curves)]
 
 
-def losses(run: Run, curves: Curves) -> Figure:
+def losses(run: Snapshot, curves: Curves) -> Figure:
     shown = panels(curves)
     heights = [2 if panel == "loss" else 1 for panel in shown]
     figure = Figure((_WIDTH, 0.5 + 0.95 * sum(heights)))
     grid = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    ends = np.cumsum(run.directory.steps())
+    ends = np.cumsum(run.directory.steps)
     for axes, panel in zip(grid, shown, strict=True):
         names = sorted(name for name in curves if name.partition("/")[0] == panel)
         if panel == "loss" and len(names) == 2:  # The only term is the total.
@@ -138,7 +140,7 @@ def losses(run: Run, curves: Curves) -> Figure:
     return figure
 
 
-def attention(run: Run, entry: Entry) -> Figure:
+def attention(run: Snapshot, entry: Evaluation) -> Figure:
     figure = Figure((_WIDTH, 2.6))
     titles = {"distance": "Attention distance (pixels)", "entropy": "Attention entropy (nats)"}
     for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
@@ -147,7 +149,7 @@ def attention(run: Run, entry: Entry) -> Figure:
         scored = [(time, row) for time, row in rows if any(row)]
         chosen, handles = scored[:2] + scored[2:][-1:], []
         for time, row in chosen:
-            colour = "C0" if time == chosen[-1][0] else "0.6" if time == run.start else "C1"
+            colour = "C0" if time == chosen[-1][0] else "0.6" if time == run.times[0] else "C1"
             # A Swin's blocks differ in their number of heads.
             blocks = [np.mean(each, axis=0) for each in zip(*filter(None, row), strict=True)]
             handles += axes.plot([heads.mean() for heads in blocks], color=colour, label=time)
@@ -180,13 +182,13 @@ def sheet(sheet: Sheet) -> Figure:
 
 
 def _arrays(means: Sequence[Mean | None]) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the deviations, NaN where there is none."""
+    """The values and their stds, NaN where there is none."""
     pairs = np.array([mean[:2] if mean else (None, None) for mean in means], float)
     return pairs[:, 0], pairs[:, 1]
 
 
-def _band(axes: Axes, x: np.ndarray, y: np.ndarray, deviations: np.ndarray, colour: Any) -> None:
-    axes.fill_between(x, y - deviations, y + deviations, color=colour, alpha=0.13, linewidth=0)
+def _band(axes: Axes, x: np.ndarray, y: np.ndarray, stds: np.ndarray, colour: Any) -> None:
+    axes.fill_between(x, y - stds, y + stds, color=colour, alpha=0.13, linewidth=0)
 
 
 def _legend(on: Figure | Axes, handles: Sequence[Line2D], **options: Any) -> None:

@@ -7,71 +7,56 @@ from collections.abc import Sequence
 from typing import Any
 
 from cssl_jax.config import keys
-from cssl_jax.run_directory import RunDirectory
-
-Entry = dict[str, Any]  # An evaluation in `results.json`.
+from cssl_jax.runs.directory import Run
+from cssl_jax.system.formats import Evaluation
 
 # Where runs differ in these a label says so, even if their methods already tell them apart.
 _HEADLINE = ("data.name", "scenario.num_tasks", "scenario.held_out", "encoder.name", "train.epochs")
 
 
-class Run:
+class Snapshot:
     """A run's files, read once, since it may still be training."""
 
-    def __init__(self, directory: RunDirectory, name: str) -> None:
-        self.directory, self.name = directory, name
-        self.plan = directory.plan()
+    def __init__(self, directory: Run, name: str) -> None:
+        self.directory, self.name, self.plan = directory, name, directory.plan
         self.title = ", ".join(self.plan.method_names)
         own = {f"own {section}": words for section, words in self.plan.own_methods.items()}
         self.config = keys.flatten(self.plan.to_dict()) | own
-        self.tasks, self.stages = directory.tasks(), directory.stages()
-        self.is_finished = directory.is_finished
-        self.results = directory.results()
+        self.tasks, self.stages = directory.tasks, directory.stages
+        self.times = directory.encoder_names
+        self.is_finished, self.results = directory.is_finished(), directory.results()
 
-    @property
-    def start(self) -> str:
-        return "pretrained" if self.plan.encoder.init_from else "untrained"
-
-    @property
-    def times(self) -> list[str]:
-        """Words for each encoder: the first, and then the one after each stage."""
-        after = ["trained jointly" if s[1:] else f"after task {s[0]}" for s in self.stages]
-        return [self.start, *after]
-
-    def entry(self, settings: dict[str, Any]) -> Entry | None:
+    def entry(self, settings: dict[str, Any]) -> Evaluation | None:
         name = self.results.find(settings)
         return self.results.evaluations[name] if name else None
 
-    def final_entry(self, settings: dict[str, Any]) -> Entry | None:
+    def final_entry(self, settings: dict[str, Any]) -> Evaluation | None:
         """None unless the run is finished and its last encoder has been scored."""
         entry = self.entry(settings)
         is_final = entry and self.is_finished and len(entry["rows"]) == len(self.stages)
         return entry if is_final else None
 
-    def feature(self, measure: str, time: int) -> float | None:
-        """A measure of the features of the encoder at `times[time]`."""
-        stored = self.results.content.get("features") or {}
-        rows = [stored.get("untrained"), *(stored.get("trained") or [])]
-        return (rows[time] or {}).get(measure) if time < len(rows) else None
+    def features(self, time: int) -> dict[str, float | None]:
+        """The statistics of the encoder at `times[time]`."""
+        return dict(enumerate(self.results.features)).get(time, {})
 
     def stored_encoders(self) -> list[tuple[int | None, str]]:
         """The task after which each was stored, and the words for that time."""
-        tasks = [None, *(stage[-1] for stage in self.stages)]
-        pairs = zip(tasks, self.times, strict=True)
+        pairs = zip(self.directory.encoder_tasks, self.times, strict=True)
         return [pair for pair in pairs if self.directory.has_encoder(pair[0])]
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
     label: str
-    runs: Sequence[Run]
+    runs: Sequence[Snapshot]
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[Snapshot]:
         return [run for run in self.runs if run.is_finished]
 
     @property
-    def example(self) -> Run:
+    def example(self) -> Snapshot:
         """The run that stands for the group in what cannot be averaged."""
         return (self.finished or self.runs)[0]
 
@@ -81,17 +66,17 @@ class Group:
         return [each[0] if len(set(each)) == 1 else "(differs by seed)" for each in names]
 
 
-def read(directories: Sequence[RunDirectory]) -> list[Run]:
+def read(directories: Sequence[Run]) -> list[Snapshot]:
     """Each run is named after its directory, or its whole path where that is not enough."""
     names = [each.path.name or str(each.path) for each in directories]
     return [
-        Run(each, name if names.count(name) == 1 else str(each.path))
+        Snapshot(each, name if names.count(name) == 1 else str(each.path))
         for each, name in zip(directories, names, strict=True)
     ]
 
 
-def group(runs: Sequence[Run]) -> list[Group]:
-    sets: list[list[Run]] = []
+def group(runs: Sequence[Snapshot]) -> list[Group]:
+    sets: list[list[Snapshot]] = []
     for run in runs:
         own = next((s for s in sets if all(_are_seeds(run, other) for other in s)), None)
         if own:
@@ -101,11 +86,11 @@ def group(runs: Sequence[Run]) -> list[Group]:
     return [Group(*pair) for pair in zip(_labels([s[0] for s in sets]), sets, strict=True)]
 
 
-def differing_keys(a: Run, b: Run) -> set[str]:
+def differing_keys(a: Snapshot, b: Snapshot) -> set[str]:
     return keys.differences(a.plan, b.plan).keys() - {"seed"}
 
 
-def evaluations(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
+def evaluations(runs: Sequence[Snapshot]) -> dict[str, dict[str, Any]]:
     """The settings of each evaluation, by name. In two runs, one name can mean other settings."""
     by_name: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
     for run in runs:
@@ -120,13 +105,13 @@ def evaluations(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     return named
 
 
-def _are_seeds(a: Run, b: Run) -> bool:
+def _are_seeds(a: Snapshot, b: Snapshot) -> bool:
     """A second run of one seed is no further sample, so it starts a group of its own."""
     alike = a.title == b.title and not differing_keys(a, b)
     return alike and a.plan.seed != b.plan.seed and _have_same_data(a, b)
 
 
-def _have_same_data(a: Run, b: Run) -> bool:
+def _have_same_data(a: Snapshot, b: Snapshot) -> bool:
     if a.tasks == b.tasks:
         return True
     # Where the seed cuts the tasks, each seed has other fingerprints.
@@ -134,23 +119,21 @@ def _have_same_data(a: Run, b: Run) -> bool:
     return is_cut_by_seed and a.plan.seed != b.plan.seed and _outline(a) == _outline(b)
 
 
-def _is_cut_by_seed(run: Run) -> bool:
+def _is_cut_by_seed(run: Snapshot) -> bool:
     scenario = run.plan.scenario
     at_random = all(task["name"].startswith("part ") for task in run.tasks)  # Also under `auto`.
     return at_random or scenario.class_order == "seeded" or scenario.fraction < 1
 
 
-def _outline(run: Run) -> tuple:
+def _outline(run: Snapshot) -> tuple:
     """What is known of a run's data that no seed changes."""
     scenario = run.plan.scenario
-    counted = (
-        [] if scenario.skipped else ["test_images"] + ["train_images"] * (scenario.fraction == 1)
-    )
-    counts = [sum(task[key] for task in run.tasks) for key in counted]
-    return run.plan.data.path, len(run.tasks), counts
+    test = sum(task["test_images"] for task in run.tasks)
+    train = sum(task["train_images"] for task in run.tasks) if scenario.fraction == 1 else None
+    return run.plan.data.path, len(run.tasks), None if scenario.skipped else (test, train)
 
 
-def _labels(runs: Sequence[Run]) -> list[str]:
+def _labels(runs: Sequence[Snapshot]) -> list[str]:
     telling: set[str] = set()
     for a, b in itertools.combinations(runs, 2):
         differing = differing_keys(a, b)

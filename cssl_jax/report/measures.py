@@ -1,18 +1,16 @@
 """The numbers of a report. Only what a finished run ended with enters a mean."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cssl_jax.evaluation import metrics
-from cssl_jax.report.groups import Entry, Group, Run, differing_keys
+from cssl_jax.report import columns
+from cssl_jax.report.groups import Group, Snapshot
 from cssl_jax.report.tables import Mean, Row, Table, over_seeds
-from cssl_jax.results import is_sequence, mean_over_trained
+from cssl_jax.runs.results import mean_over_trained
+from cssl_jax.system.formats import Evaluation
 
 Settings = dict[str, Any]
-
-_SUMMARIES = ("before", "final", "backward transfer", "stability", "plasticity")
-_FEATURES = {"loss": "loss", "spread": "spread", "effective rank": "effective_rank"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +26,21 @@ class Matrix:
     is_final: bool
     is_transfer: bool
 
+    @property
+    def scored_rows(self) -> int:
+        return sum(map(any, self.cells))
 
-def matrix(group: Group, settings: Settings) -> Matrix | None:
+    @property
+    def range(self) -> tuple[float, float]:
+        values = [cell.value for row in self.cells for cell in row if cell]
+        return min(values), max(values)
+
+
+def matrices(group: Group, evaluations: dict[str, Settings]) -> dict[str, Matrix]:
+    return {name: m for name, each in evaluations.items() if (m := _matrix(group, each))}
+
+
+def _matrix(group: Group, settings: Settings) -> Matrix | None:
     """Where no run has got to the end, what the first one has so far."""
     final = [entry for run in group.runs if (entry := run.final_entry(settings))]
     entries = final or [entry for run in group.runs if (entry := run.entry(settings))][:1]
@@ -54,11 +65,9 @@ def matrix(group: Group, settings: Settings) -> Matrix | None:
 def comparison(groups: Sequence[Group], name: str, settings: Settings) -> Table | None:
     runs, rows = [run for group in groups for run in group.runs], []
     for group in groups:
-        entries = [(run, run.final_entry(settings)) for run in group.runs]
-        if values := [_summaries(run, entry, runs) for run, entry in entries if entry]:
-            cells = [over_seeds(column) for column in zip(*values, strict=True)]
-            rows.append(Row(group.label, len(values), cells))
-    return Table(name, _SUMMARIES, rows).trimmed()
+        if seeds := [(run, e, runs) for run in group.runs if (e := run.final_entry(settings))]:
+            rows.append(Row(group.label, len(seeds), _cells(columns.ACCURACY, seeds)))
+    return Table(name, list(columns.ACCURACY), rows).trimmed()
 
 
 def last_features(groups: Sequence[Group]) -> Table | None:
@@ -67,13 +76,13 @@ def last_features(groups: Sequence[Group]) -> Table | None:
         for group in groups
         if (runs := group.finished)
     ]
-    return Table("features", list(_FEATURES), rows).trimmed()
+    return Table("features", list(columns.FEATURES), rows).trimmed()
 
 
 def features_over_time(group: Group) -> Table | None:
     runs = group.finished or [group.example]
     rows = [Row(time, len(runs), _features(runs, t)) for t, time in enumerate(runs[0].times)]
-    return Table("features", list(_FEATURES), rows, group.label).trimmed()
+    return Table("features", list(columns.FEATURES), rows, group.label).trimmed()
 
 
 def by_task(group: Group, matrices: dict[str, Matrix]) -> Table | None:
@@ -85,14 +94,14 @@ def by_task(group: Group, matrices: dict[str, Matrix]) -> Table | None:
     return Table("final accuracy", list(own), rows, group.label).trimmed()
 
 
-def baselines(group: Group, runs: Sequence[Run]) -> list[str]:
+def baselines(group: Group, runs: Sequence[Snapshot]) -> list[str]:
     """The runs that the group's plasticity is measured against."""
     names = [
         name
         for run in group.finished
         for entry in run.results.evaluations.values()
         if run.final_entry(entry["settings"])
-        for name in list(_plasticity(run, entry, runs))[:1]
+        for name in list(columns.plasticity(run, entry, runs))[:1]
     ]
     return list(dict.fromkeys(names))
 
@@ -112,28 +121,26 @@ def omissions(groups: Sequence[Group], evaluations: dict[str, Settings]) -> list
     return notes
 
 
-def _features(runs: Sequence[Run], time: int) -> list[Mean | None]:
-    return [over_seeds(run.feature(key, time) for run in runs) for key in _FEATURES.values()]
+def task_sizes(group: Group) -> list[list[str]]:
+    rows = [["task", "training images", "scored images"]]
+    for i, (name, task) in enumerate(zip(group.task_names, group.example.tasks, strict=True)):
+        label = f"{i}: {name} (held out)" if task["held_out"] else f"{i}: {name}"
+        rows.append([label, f"{task['train_images']:,}", f"{task['test_images']:,}"])
+    return rows
 
 
-def _summaries(run: Run, entry: Entry, runs: Sequence[Run]) -> list[float | None]:
-    before = mean_over_trained(entry, entry["untrained"])
-    final = entry["final"] if run.stages else before  # Without training the first is the last.
-    changes = entry.get("backward_transfer"), entry.get("stability")
-    return [before, final, *changes, next(iter(_plasticity(run, entry, runs).values()), None)]
+def attention(
+    group: Group, evaluations: dict[str, Settings]
+) -> Iterator[tuple[str, Snapshot, Evaluation]]:
+    """Of one run each, since the heads of two seeds have nothing to do with each other."""
+    for name, settings in evaluations.items():
+        entries = [(run, run.entry(settings)) for run in [*group.finished, *group.runs]]
+        yield from [(name, run, e) for run, e in entries if e and "distance" in e["also"]][:1]
 
 
-def _plasticity(run: Run, entry: Entry, runs: Sequence[Run]) -> dict[str, float]:
-    """By baseline, best first: the fine-tuning runs most like this one, then the stored ones."""
-    if not is_sequence(entry):
-        return {}
-    wanted = (run.plan.method_names[0], "finetune"), run.plan.seed, run.tasks
-    others = [r for r in runs if (r.plan.method_names, r.plan.seed, r.tasks) == wanted]
-    others.sort(key=lambda other: (len(differing_keys(run, other)), other is not run))
-    values = {
-        other.name: metrics.plasticity(entry["accuracy"], twin["accuracy"])
-        for other in others
-        if (twin := other.final_entry(entry["settings"])) and is_sequence(twin)
-    }
-    stored = dict(reversed(entry.get("plasticity", {}).items()))
-    return {name: v for name, v in [*values.items(), *stored.items()] if v is not None}
+def _features(runs: Sequence[Snapshot], time: int) -> list[Mean | None]:
+    return _cells(columns.FEATURES, [(run.features(time),) for run in runs])
+
+
+def _cells(shown: dict[str, columns.Column], by_seed: Sequence[tuple]) -> list[Mean | None]:
+    return [over_seeds((c.value(*each) for each in by_seed), c.digits) for c in shown.values()]

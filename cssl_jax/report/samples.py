@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import string
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,18 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cssl_jax import parallel
+from cssl_jax.data.augment.views import Views
 from cssl_jax.data.batch import Batch
 from cssl_jax.data.dataset import UNLABELLED, Dataset
 from cssl_jax.data.loader import Loader
-from cssl_jax.data.scenarios import Task
+from cssl_jax.data.scenarios import Data, Task
 from cssl_jax.data.shuffling import sample
-from cssl_jax.data.views import Views
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import features
-from cssl_jax.report.groups import Run
-
-Data = tuple[Dataset, list[Task]]
+from cssl_jax.ops import parallel
+from cssl_jax.report.groups import Snapshot
+from cssl_jax.runs import resume_checks
 
 _ROWS, _COLUMNS = 6, 8  # The columns are those after the image itself.
 _SEARCHED, _SEARCHED_IF_LARGE, _LARGE = 1024, 256, 64
@@ -39,14 +39,15 @@ class Sheet(NamedTuple):
     about: str
 
 
-def sheets(run: Run, data: Data | None) -> tuple[dict[str, Sheet], list[str]]:
+def sheets(run: Snapshot, data: Data | None) -> tuple[dict[str, Sheet], list[str]]:
     """`views` and `neighbours`, and sentences on what is missing from them."""
     # A report downloads nothing, and leaves the cache to training.
     settings = dataclasses.replace(run.plan.data, download=False, cache_gb=0)
+    plan = dataclasses.replace(run.plan, data=settings)
     made: dict[str, Sheet] = {}
     notes: list[str] = []
     try:
-        dataset, tasks = data or run.directory.data(dataclasses.replace(run.plan, data=settings))
+        dataset, tasks = data or resume_checks.own_data(run.directory, plan)
         if gone := [str(i) for i, task in enumerate(tasks) if not len(task.train)]:
             notes.append(f"No images are shown of the tasks that are gone: {', '.join(gone)}.")
         if tasks := [task for task in tasks if len(task.train)]:
@@ -60,22 +61,21 @@ def sheets(run: Run, data: Data | None) -> tuple[dict[str, Sheet], list[str]]:
     return made, notes
 
 
-def _views(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
-    images, count = _from_each([task.train for task in tasks]), run.plan.learner.views.count
+def _views(run: Snapshot, loader: Loader, tasks: Sequence[Task]) -> Sheet:
+    images, count = _from_each([task.train for task in tasks]), run.plan.train_step.views.count
     draws = [_pixels(run, loader, images, seed) for seed in range(-(-_COLUMNS // count))]
     views = np.concatenate([draw[1:] for draw in draws])[:_COLUMNS]
     rows = [
         [Picture(draws[0][0, i], _class(loader.dataset, image)), *map(Picture, views[:, i])]
         for i, image in enumerate(images)
     ]
-    columns = [
-        f"view {i // count + 1}{chr(ord('a') + i % count) * (count > 1)}" for i in range(_COLUMNS)
-    ]
+    letters = string.ascii_lowercase if count > 1 else [""]
+    columns = [f"view {i // count + 1}{letters[i % count]}" for i in range(_COLUMNS)]
     about = "Training images, and random views of them as training makes them, before any masking."
     return Sheet(["image", *columns], rows, about)
 
 
-def _neighbours(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
+def _neighbours(run: Snapshot, loader: Loader, tasks: Sequence[Task]) -> Sheet:
     plan, dataset = run.plan, loader.dataset
     queries = _from_each([task.test if len(task.test) else task.train for task in tasks])
     limit = _SEARCHED_IF_LARGE if plan.data.image_size > _LARGE else _SEARCHED
@@ -83,9 +83,9 @@ def _neighbours(run: Run, loader: Loader, tasks: Sequence[Task]) -> Sheet:
     images = np.concatenate([queries, np.setdiff1d(pool, queries)])
 
     task, time = run.stored_encoders()[-1]
-    encoder = run.directory.encoder(task, plan.data.image_size)
+    encoder = run.directory.encoder(task)
     # These are scoring's arguments, so that its compiled code serves again.
-    views, size = Views(plan.data, plan.augment), plan.evaluation.batch_size
+    views, size = plan.centre_views, plan.evaluation.batch_size
     found = features.extract(encoder, views, loader, images, size)
     found /= np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
     similarity = found[: len(queries)] @ found.T
@@ -119,10 +119,10 @@ def _class(dataset: Dataset, image: int) -> str:
     return "" if label == UNLABELLED else dataset.classes[label]
 
 
-def _pixels(run: Run, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
+def _pixels(run: Snapshot, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
     """uint8 [view, image, size, size, 3]: the central view, and then the random ones."""
     devices = tuple(parallel.devices())
-    compiled = _compiled(run.plan.learner.views, devices)
+    compiled = _compiled(run.plan.train_step.views, devices)
     batches = loader.in_order(images, _ROWS + -_ROWS % len(devices))
     parts = [np.asarray(compiled(np.uint32(seed), batch)) for batch in batches]
     return np.concatenate(parts, axis=1)[:, : len(images)]

@@ -5,12 +5,12 @@ from typing import Any, cast
 
 import jax
 
-from cssl_jax import parallel
-from cssl_jax.buffers import Queue
-from cssl_jax.losses import unit
+from cssl_jax.fields import NonNegative
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Contrastive, Forward, NonContrastive
-from cssl_jax.settings import NonNegative
+from cssl_jax.objectives.base import Contrastive, Forward, TwoView
+from cssl_jax.ops import parallel
+from cssl_jax.ops.buffers import Queue
+from cssl_jax.ops.losses import l2_normalize
 from cssl_jax.strategies.base import StepLoss, StepUpdate, TaskStart
 from cssl_jax.strategies.cassle import CaSSLe
 
@@ -45,7 +45,7 @@ class ContrastiveAugNeg(CaSSLe):
             return step.forward
         objective = cast(Contrastive, step.objective)
         forward = self.predict(step)
-        z, p, f = (unit(forward.outputs[name]) for name in ("embeddings", "p", "f"))
+        z, p, f = (l2_normalize(forward.outputs[name]) for name in ("embeddings", "p", "f"))
 
         current = forward.outputs["negatives"]
         previous = step.state["queue"].entries if objective.queue_length else f
@@ -59,7 +59,7 @@ class ContrastiveAugNeg(CaSSLe):
     def update(self, step: StepUpdate) -> Any:
         if step.state is None or "queue" not in step.state:
             return step.state
-        f = parallel.gather(unit(step.forward.outputs["f"]))
+        f = parallel.gather(l2_normalize(step.forward.outputs["f"]))
         return {**step.state, "queue": step.state["queue"].push(f)}
 
 
@@ -77,5 +77,5 @@ class NonContrastiveAugNeg(CaSSLe):
         if step.state is None:
             return forward
         z, p, f = (forward.outputs[name] for name in ("embeddings", "p", "f"))
-        repel = cast(NonContrastive, step.objective).repel(z, p, f)
+        repel = cast(TwoView, step.objective).repel(z, p, f)
         return forward.plus(repel=self.negative_weight * repel)

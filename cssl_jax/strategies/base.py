@@ -1,43 +1,73 @@
-"""What a strategy is: five hooks, each with one context that may gain fields."""
+"""What a strategy is: hooks that do nothing by default, each with one context."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import flax.linen as nn
 from jax import Array
 
 from cssl_jax.data.batch import Batch
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward, Objective
+from cssl_jax.objectives.base import Forward, Objective, TaskEnd
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskStart:
+    """What `begin_task` sees.
+
+    Attributes:
+        index: The task's number, from 0.
+        model: The model as the last task left it, with the objective's parts for this one.
+        state: The strategy's own. It is None before the first task.
+        objective: The run's.
+        batch_like: One image's batch before augmentation, for its shapes and types.
+        key: A random key, new for each task.
+        has_past: Whether the model knows something to keep: after the first task, and in it too
+            with `train.protect_start`.
+    """
+
     index: int
     model: Model
-    state: Any  # The strategy's own: None before the first task.
+    state: Any
     objective: Objective
-    batch_like: Batch  # The shapes and types of a batch before augmentation.
+    batch_like: Batch
     key: Array
+    has_past: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    batch: Batch  # This device's share.
+    """What `prepare` sees.
+
+    Attributes:
+        batch: This device's shard, with its views.
+        state: The strategy's own.
+        objective: The run's.
+        key: The same on every device, and new for each hook and step.
+        augment: `augment(batch, key)` gives a batch with new random views.
+    """
+
+    batch: Batch
     state: Any
     objective: Objective
-    key: Array  # The same on every device, and new for each hook and step.
+    key: Array
     augment: Callable[[Batch, Array], Batch]
 
 
 @dataclasses.dataclass(frozen=True)
 class StepLoss(Step):
-    forward: Forward  # The objective's pass. Gradients flow through its model.
+    """What `loss` sees, besides all of `Step`.
+
+    Attributes:
+        forward: The objective's pass. Gradients flow through its model.
+    """
+
+    forward: Forward
 
     @property
     def features(self) -> Array:
-        """The encoder's, of the batch's views. It takes a pass if the objective masked or mixed."""
+        """The encoder's, [view, image, dim]. It takes a pass if the objective masked or mixed."""
         if "features" in self.forward.outputs:
             return self.forward.outputs["features"]
         return self.forward.model.apply("encoder", self.batch.views, train=True)[0]
@@ -45,29 +75,42 @@ class StepLoss(Step):
 
 @dataclasses.dataclass(frozen=True)
 class StepUpdate(StepLoss):
-    gradient: dict[str, Any]  # Of the whole loss, averaged over the devices.
-    change: dict[str, Any]  # What the optimiser adds to the parameters.
+    """What `update` sees, besides all of `StepLoss`.
+
+    Attributes:
+        gradient: Of the whole loss, averaged over the devices, and shaped as the model's `params`.
+        updates: What the optimiser adds to those. `change` is another name for it.
+        learning_rate: The schedule's, at this step.
+    """
+
+    gradient: dict[str, Any]
+    updates: dict[str, Any]
     learning_rate: Array
 
-
-@dataclasses.dataclass(frozen=True)
-class TaskEnd:
-    model: Model
-    state: Any
-    # The objective's gradient on each batch of one pass over the task. It changes no state.
-    gradients: Callable[[], Iterator[dict[str, Any]]]
+    @property
+    def change(self) -> dict[str, Any]:
+        """The same as `updates`."""
+        return self.updates
 
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
-    """Fine-tuning, which keeps nothing but the weights. Other strategies override its hooks.
+    """What is kept from earlier tasks. By itself it is fine-tuning, which keeps only the weights.
 
-    `prepare`, `loss` and `update` run inside the compiled step. The structure of the state may
-    change only in `begin_task` and `end_task`.
+    Its attributes are hyperparameters. Whatever changes in training is in its state, a pytree of
+    arrays that is saved with the run. `prepare`, `loss` and `update` are compiled, so they must be
+    pure. Only `begin_task` and `end_task` may change the state's shapes.
+
+    Attributes:
+        merges_tasks: Whether all tasks are trained at once. Only the config's strategy is asked.
+        task_parts: The parts that belong to one task, and are stored apart from its encoder.
     """
 
+    merges_tasks: ClassVar[bool] = False
+    task_parts: ClassVar[tuple[str, ...]] = ()
+
     def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
-        """Why this strategy cannot be used with them, if so."""
+        """Why it cannot be used with this objective and encoder, or None. Asked before any work."""
         return None
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
@@ -75,17 +118,21 @@ class Strategy:
         return task.model, task.state
 
     def prepare(self, step: Step) -> Batch:
-        """The batch that the objective sees."""
+        """The batch that the objective sees, such as `step.batch.replace(views=...)`."""
         return step.batch
 
     def loss(self, step: StepLoss) -> Forward:
-        """The objective's pass, with terms added or replaced."""
+        """The objective's pass with terms added, as by `step.forward.plus(name=scalar)`."""
         return step.forward
 
     def update(self, step: StepUpdate) -> Any:
-        """The strategy's state after a step."""
+        """The state after a step, with the same shapes, and the same on every device."""
         return step.state
 
+    def model_after_task(self, task: TaskEnd) -> Model:
+        """The model that is stored, scored and trained next, such as an average of weights."""
+        return task.model
+
     def end_task(self, task: TaskEnd) -> Any:
-        """The strategy's state after a task."""
+        """The state after a task. Its `task.model` is that from `model_after_task`."""
         return task.state

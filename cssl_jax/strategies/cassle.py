@@ -3,10 +3,13 @@
 import dataclasses
 from typing import Any, cast
 
+import flax.linen as nn
+
+from cssl_jax.errors import UserError
+from cssl_jax.fields import Count, NonNegative
 from cssl_jax.models.heads import MLP
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward, TwoView
-from cssl_jax.settings import Count, NonNegative
+from cssl_jax.objectives.base import Forward, Objective, TwoView
 from cssl_jax.strategies.base import StepLoss, TaskStart
 from cssl_jax.strategies.teacher import WithTeacher
 
@@ -23,6 +26,11 @@ class CaSSLe(WithTeacher):
     carry_over: bool = False  # Whether g (and AugNeg's teacher queue) outlive a task.
 
     teacher_parts = ("encoder", "projector")
+
+    def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
+        if "projector" not in objective.heads(encoder) or not hasattr(objective, "embedding_dim"):
+            return "it needs a head named projector, and its size as the attribute embedding_dim"
+        return None
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         model, state = super().begin_task(task)
@@ -43,6 +51,8 @@ class CaSSLe(WithTeacher):
         return step.forward.replace(model=model).with_outputs(p=p, f=f)
 
     def loss(self, step: StepLoss) -> Forward:
+        if "embeddings" not in step.forward.outputs:  # Said at the first step, not a task later.
+            raise UserError("The objective's loss must return self.forward(..., embeddings=z).")
         if step.state is None:
             return step.forward
         forward = self.predict(step)

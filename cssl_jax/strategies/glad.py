@@ -7,11 +7,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax.models.model import Model
+from cssl_jax.fields import NonNegative, Positive
+from cssl_jax.models.model import ADAPTERS, Model
 from cssl_jax.models.transformer import Transformer
 from cssl_jax.objectives.base import Forward, Objective
-from cssl_jax.objectives.masked import MAE
-from cssl_jax.settings import NonNegative, Positive
 from cssl_jax.strategies.base import StepLoss, Strategy, TaskStart
 
 
@@ -29,9 +28,11 @@ class GLAD(Strategy):
     entropy_weight: NonNegative = 0.01  # λ
     entropy_power: Positive = 1.0
 
+    task_parts = (ADAPTERS,)
+
     def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
-        if isinstance(objective, MAE):
-            return "its adapters belong to patch positions, and MAE drops the patches"
+        if objective.drops_patches:
+            return "its adapters belong to patch positions, and the objective drops the patches"
         if not isinstance(encoder, Transformer):
             return "it adapts attention, so encoder.name must be a ViT or Swin"
         return None

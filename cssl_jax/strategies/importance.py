@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from cssl_jax.fields import NonNegative, Positive
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward
-from cssl_jax.settings import NonNegative, Positive
-from cssl_jax.strategies.base import StepLoss, StepUpdate, Strategy, TaskEnd, TaskStart
+from cssl_jax.objectives.base import Forward, TaskEnd
+from cssl_jax.strategies.base import StepLoss, StepUpdate, Strategy, TaskStart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +82,9 @@ class SI(Anchored):
         if self.rule == "clipped":
             gain = jax.tree.map(lambda g: step.learning_rate * jnp.clip(g, -1, 1) ** 2, whole)
         else:
-            # Taking the penalty's share out is far cheaper than a second backward pass.
+            # Taking the penalty's part out is far cheaper than a second backward pass.
             pull = jax.grad(self.penalty)(step.forward.model.params["encoder"], step.state)
-            gain = jax.tree.map(lambda g, p, d: (p - g) * d, whole, pull, step.change["encoder"])
+            gain = jax.tree.map(lambda g, p, d: (p - g) * d, whole, pull, step.updates["encoder"])
         return {**step.state, "path": optax.tree.add(step.state["path"], gain)}
 
     def end_task(self, task: TaskEnd) -> Any:

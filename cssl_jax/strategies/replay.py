@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax import losses, parallel
-from cssl_jax.buffers import Reservoir
 from cssl_jax.data.batch import Batch
+from cssl_jax.fields import Count, NonNegative, Positive
 from cssl_jax.models.model import Model
-from cssl_jax.objectives.base import Forward, Objective
-from cssl_jax.settings import Count, NonNegative, Positive
-from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskEnd, TaskStart
+from cssl_jax.objectives.base import Forward, Objective, TaskEnd
+from cssl_jax.ops import losses, parallel
+from cssl_jax.ops.buffers import Reservoir
+from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskStart
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,14 +11,14 @@ from cssl_jax.strategies.base import StepLoss, Strategy, TaskStart
 
 @dataclasses.dataclass(frozen=True)
 class WithTeacher(Strategy):
-    """Keeps the model as the previous task left it. In the first task the state is None."""
+    """Keeps the model as the previous task left it. Without a past the state is None."""
 
     teacher_statistics: Literal["stored", "batch"] = "stored"
 
     teacher_parts: ClassVar[tuple[str, ...]] = ("encoder",)
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
-        if task.index == 0:
+        if not task.has_past:
             return task.model, None
         return task.model, {"teacher": task.model.only(*self.teacher_parts)}
 

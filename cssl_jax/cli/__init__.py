@@ -1,0 +1,1 @@
+"""The command: a file for each subcommand, the flags, and tables for the terminal."""

@@ -1,0 +1,47 @@
+"""`cssl-jax embed`."""
+
+import io
+import json
+import zipfile
+
+import jax
+import numpy as np
+
+from cssl_jax.cli.outputs import check_out
+from cssl_jax.data.images.preprocessing import Preprocessing
+from cssl_jax.data.sources import loose_images
+from cssl_jax.errors import UserError
+from cssl_jax.runs import embedding
+from cssl_jax.runs.encoders import StoredEncoder
+from cssl_jax.system import formats, paths, storage
+
+
+def embed(run: str, images: str, out: str, task: int | None, adapters: bool) -> str:
+    """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
+    stored, notes, faults = StoredEncoder.choose(run, task), list[str](), dict[int, str]()
+    files = loose_images.find(paths.locate(images), notes)
+    model, data = jax.device_put(stored.model(adapters)), stored.run.plan.data
+    target = check_out(out, ".npz")
+    features = embedding.encode(model, data, files, faults)
+    if not len(features):
+        raise UserError(faults[0] if len(files) == 1 else f"No image can be read. {faults[0]}")
+    kept = np.array([str(file) for i, file in enumerate(files) if i not in faults])
+    preprocessing = Preprocessing.of(data).as_stored()
+    record = {"task": stored.task, "adapters": adapters, "preprocessing": preprocessing}
+    storage.write_bytes(target, _npz(features, kept, record))
+
+    if faults:
+        notes.append(f"Left out, as they cannot be read: {len(faults):,} of {len(files):,} files.")
+        notes += [f"  {faults[i]}" for i in sorted(faults)]
+    if stored.has_adapters:
+        words = "attached." if adapters else "not attached. To attach them, pass --adapters."
+        notes.append(f"The task's adapters are {words}")
+    shape = f"{len(features):,} × {features.shape[1]:,}"
+    return "\n".join([*notes, stored.about, f"Wrote features ({shape}) and paths to {target}"])
+
+
+def _npz(features: np.ndarray, names: np.ndarray, record: dict) -> bytes:
+    np.savez(buffer := io.BytesIO(), features=features, paths=names)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.comment = json.dumps({"format_version": formats.VERSION, **record}).encode()
+    return buffer.getvalue()

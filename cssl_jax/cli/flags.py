@@ -1,0 +1,94 @@
+"""The command's flags."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from cssl_jax.config import files
+from cssl_jax.errors import UserError, nearest
+
+_RUN = "the run's directory"
+
+
+def parse(argv: Sequence[str], version: str) -> dict[str, Any]:
+    """The `command`, and its arguments by name."""
+    flags, overrides = _split_overrides(argv)
+    if not flags or (flags[0].startswith("-") and flags[0] not in ("-h", "--help", "--version")):
+        flags = ["train", *flags]
+    known, unknown = _parser(version).parse_known_args(flags)
+    takes_keys = (arguments := vars(known)).pop("takes_keys")
+    if overrides and not takes_keys:
+        raise UserError(f"{known.command} takes no --config keys: it uses the run's own.")
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        own = [f"--{key.replace('_', '-')}" for key in arguments]
+        guess = nearest(name, [*own, f"--config.{name.lstrip('-')}"] if takes_keys else own)
+        hint = f" Did you mean {guess}?" if name.startswith("-") else ""
+        raise UserError(f"{unknown[0]} is not understood.{hint} See --help.")
+    return arguments | {"overrides": overrides} if takes_keys else arguments
+
+
+def _parser(version: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("cssl-jax", description="Continual self-supervised learning.")
+    parser.add_argument("--version", action="version", version=f"cssl-jax {version}")
+    commands = parser.add_subparsers(required=True, title="commands", dest="command")
+
+    def command(name: str, about: str, example: str = "") -> argparse.ArgumentParser:
+        keys = f"Any config key is set with --config.KEY=VALUE, such as --config.{example}."
+        made = commands.add_parser(
+            name, help=about, description=about, epilog=example and keys, allow_abbrev=False
+        )
+        made.set_defaults(takes_keys=bool(example))
+        return made
+
+    train = command("train", "start or resume a run (the default command)", "train.epochs=10")
+    about = f"a config file, or one of {', '.join(files.shipped())}"
+    train.add_argument("--config", required=True, metavar="FILE[:OBJECTIVE,STRATEGY]", help=about)
+    train.add_argument("--workdir", help=f"{_RUN} (default: under runs/)")
+
+    about = "score a run's stored encoders in another way, and add that to its results"
+    evaluate = command("evaluate", about, "evaluation.label_fraction=0.1")
+    evaluate.add_argument("run", help=_RUN)
+    about = "a fine-tuning run to measure plasticity against"
+    evaluate.add_argument("--baseline", metavar="RUN", help=about)
+
+    for each in train, evaluate:
+        group = each.add_argument_group("several hosts, where no launcher names them")
+        group.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address")
+        group.add_argument("--num-hosts", type=int, metavar="N")
+        group.add_argument("--host-id", type=int, metavar="I", help="this host's number, from 0")
+
+    embed = command("embed", "write the features of images")
+    export = command("export", "write an encoder for PyTorch, and print the lines that load it")
+    for each, file in (embed, "FILE.npz"), (export, "FILE.safetensors"):
+        each.add_argument("run", help=_RUN)
+        each.add_argument("--out", required=True, metavar=file)
+        each.add_argument("--task", type=int, help="the encoder after this task (default: latest)")
+    embed.add_argument("images", help="a folder, a CSV manifest or one image")
+    embed.add_argument("--adapters", action="store_true", help="attach the task's GLAD adapters")
+
+    report = command("report", "write plots and tables of one run or several")
+    report.add_argument("runs", nargs="+", metavar="run", help=_RUN)
+    report.add_argument("--out", required=True, metavar="FILE.html")
+    report.add_argument("--figures", choices=("png", "pdf"), default="png", help="their format")
+
+    about = "show what would be read, how it would be split, and what is wrong"
+    check = command("check-data", about, "data.labels=none")
+    check.add_argument("path", help="a folder of images, or a CSV manifest")
+    check.add_argument("--config", default="folder", help="such as stream (default: folder)")
+    return parser
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out `--config.KEY=VALUE` and `--config.KEY VALUE`."""
+    flags, overrides, rest = [], {}, list(argv)
+    while rest:
+        flag = rest.pop(0)
+        if not flag.startswith("--config."):
+            flags.append(flag)
+            continue
+        key, equals, value = flag.removeprefix("--config.").partition("=")
+        if not equals and (not rest or rest[0].startswith("--")):
+            raise UserError(f"{flag} needs a value: write {flag}=VALUE.")
+        overrides[key] = value if equals else rest.pop(0)
+    return flags, overrides

@@ -1,0 +1,18 @@
+"""`cssl-jax report`."""
+
+from collections.abc import Sequence
+
+from cssl_jax.cli import tables
+from cssl_jax.report.escaping import printable
+from cssl_jax.system import paths
+
+
+def report(runs: Sequence[str], out: str, figures: str = "png") -> str:
+    from cssl_jax.report import files  # Matplotlib is slow to import.
+
+    made, written = files.write([paths.locate(run) for run in runs], paths.locate(out), figures)
+    lines = []
+    for table in made.summaries:
+        rows = [list(map(printable, row)) for row in table.texts()]
+        lines += [printable(table.title), *tables.lines(rows), ""]
+    return "\n".join([*lines, *map(printable, [*made.notes, written])])

@@ -1,0 +1,130 @@
+"""Whether a plan's keys go together, and suit the data and the devices."""
+
+import itertools
+import logging
+from typing import TYPE_CHECKING
+
+from cssl_jax.config import names
+from cssl_jax.data.dataset import UNLABELLED
+from cssl_jax.data.scenarios import Data
+from cssl_jax.errors import UserError
+from cssl_jax.models.transformer import Transformer
+from cssl_jax.models.vit import ViT
+from cssl_jax.objectives.base import Objective
+from cssl_jax.ops import parallel
+from cssl_jax.strategies.base import Strategy
+
+if TYPE_CHECKING:
+    from cssl_jax.config.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def check_training(plan: "Plan") -> None:
+    encoder, optimizer = plan.train_step.encoder, plan.optimizer
+    objective, strategy = plan.train_step.objective, plan.train_step.strategy
+    objective_name, strategy_name = plan.method_names
+    if reason := objective.refusal(encoder):
+        raise UserError(f"{objective_name} cannot be used with {plan.encoder.name}: {reason}.")
+    wraps = {cls: kind for kinds in names.STRATEGIES.values() for kind, cls in kinds.items()}
+    if not isinstance(objective, wraps.get(type(strategy), Objective)):
+        raise UserError(
+            f"The config's {strategy_name} cannot wrap {objective_name}. Derive it from "
+            f"cssl_jax.TwoView, or choose another strategy, as in "
+            f"load_config('demo:{plan.objective_name},finetune')."
+        )
+    reason = strategy.refusal(objective, encoder)
+    if not objective.takes_gradient and type(strategy).loss is not Strategy.loss:
+        reason = "it adds to the loss, and that objective takes no gradient"
+    if reason:
+        raise UserError(
+            f"{strategy_name} cannot be used with {objective_name} on "
+            f"{plan.encoder.name}: {reason}. Change one of them."
+        )
+    if (frozen := optimizer.freeze_lowest + optimizer.freeze_deepest) > len(encoder.blocks):
+        raise UserError(
+            f"optimizer.freeze_lowest and .freeze_deepest add up to {frozen}, but the encoder has "
+            f"{len(encoder.blocks)} blocks. Lower them."
+        )
+    if plan.train.protect_start and not plan.encoder.init_from:
+        raise UserError("train.protect_start needs weights to protect. Set encoder.init_from too.")
+
+
+def check_evaluation(plan: "Plan") -> None:
+    evaluation, encoder = plan.evaluation, plan.encoder.build(plan.evaluation_size)
+    has_adapters, resized = plan.has_adapters, plan.evaluation_size != plan.data.image_size
+    attaches = evaluation.adapters_from >= 0
+    if "attention" in evaluation.methods and not isinstance(encoder, Transformer):
+        raise UserError(f"{plan.encoder.name} has no attention. Remove it from evaluation.methods.")
+    if "head" in evaluation.methods and (
+        evaluation.transfer or "head" not in plan.train_step.objective.task_parts
+    ):
+        raise UserError(
+            "Only a supervised run has heads, and only for its own tasks. "
+            "Remove head from evaluation.methods."
+        )
+    if attaches and not has_adapters:
+        raise UserError("Only a glad run has adapters. Leave evaluation.adapters_from at -1.")
+    if resized and has_adapters and (attaches or "head" in evaluation.methods):
+        raise UserError(
+            "Adapters fit only the size they were trained at. Set evaluation.image_size=0."
+        )
+
+
+def check_data(plan: "Plan", data: Data) -> None:
+    dataset, tasks = data
+    if not plan.train_step.objective.uses_labels:
+        return
+    for i in itertools.chain(*plan.stages([task.held_out for task in tasks])):
+        if UNLABELLED in dataset.labels[tasks[i].train]:
+            raise UserError(
+                f"{plan.method_names[0]} learns from labels, but task {i} ({tasks[i].name}) "
+                "has images without one. Label them, or choose an objective such as moco."
+            )
+
+
+def warn_of_recipe(plan: "Plan", fewest_images: int) -> None:
+    """What trains, but perhaps not as it was meant to."""
+    objective, augment = plan.train_step.objective, plan.augment
+    if fewest_images < plan.train.batch_size:
+        log.warning(
+            "A task has only %d images, so a batch of %d repeats some. "
+            "Consider a lower train.batch_size.",
+            *(fewest_images, plan.train.batch_size),
+        )
+    if objective.takes_gradient and plan.optimizer.warmup_epochs >= plan.train.epochs:
+        log.warning("Each task ends within the warm-up. Consider a lower optimizer.warmup_epochs.")
+    for key in "blur_probability", "solarize_probability":
+        if 1 < len(set(given := getattr(augment, key))) <= len(given) < objective.views:
+            log.warning(
+                "The %d views take the %d values of augment.%s in turn. Give one for each view.",
+                *(objective.views, len(given), key),
+            )
+
+
+def check_devices(plan: "Plan", *, training: bool) -> None:
+    sizes = {"train.batch_size": plan.train.batch_size} if training else {}
+    if plan.evaluation.protocol == "paper":
+        sizes["evaluation.paper.batch_size"] = plan.evaluation.paper.batch_size
+    if "finetune" in plan.evaluation.methods:
+        sizes["evaluation.finetune.batch_size"] = plan.evaluation.finetune.batch_size
+    if training and plan.train.fused_attention:
+        _check_fused_attention(plan)
+    count = len(parallel.devices())
+    for key, size in sizes.items():
+        if size % count:
+            raise UserError(
+                f"{key} is {size}, which {count} devices cannot share evenly. "
+                f"Use a multiple of {count}, such as {size + -size % count}."
+            )
+
+
+def _check_fused_attention(plan: "Plan") -> None:
+    capability = str(getattr(parallel.devices()[0], "compute_capability", ""))
+    needs = {
+        "a ViT": isinstance(plan.train_step.encoder, ViT),
+        "train.precision in bfloat16": plan.train_step.in_bfloat16,
+        "an NVIDIA GPU from Ampere on": capability[:1].isdigit() and float(capability) >= 8,
+    }
+    if lacking := [need for need, is_met in needs.items() if not is_met]:
+        raise UserError(f"train.fused_attention needs {' and '.join(lacking)}. Set it to False.")

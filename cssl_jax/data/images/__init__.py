@@ -1,0 +1,1 @@
+"""From a file to pixels: decoding, and the cache."""

@@ -1,0 +1,124 @@
+"""Decoded canvases on disk, so that each photo is decoded once and not in every epoch.
+
+The cache never changes a pixel, and may be deleted at any time. A failure to write it is no error.
+"""
+
+import contextlib
+import fcntl
+import io
+import logging
+import os
+import shutil
+import struct
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from cssl_jax.data.batch import Canvas
+from cssl_jax.data.dataset import Dataset, DataSettings, digest
+from cssl_jax.system import storage
+
+log = logging.getLogger(__name__)
+
+_DECODER_VERSION = 3  # To be raised when `decode` gives other pixels.
+_HEADER = struct.Struct("<fI")  # The aspect ratio, and a checksum that exposes a torn record.
+
+
+def directory(settings: DataSettings) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cssl-jax"
+    return Path(settings.cache_dir or default).expanduser()
+
+
+def remember(key: str, compute: Callable[[], np.ndarray], settings: DataSettings) -> np.ndarray:
+    """A small array that is slow to compute, such as all the labels of a TFDS split."""
+    file = directory(settings) / f"{key}-v{_DECODER_VERSION}.npy"
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return np.load(file)
+    array, content = compute(), io.BytesIO()
+    if settings.cache_gb:
+        np.save(content, array)
+        with contextlib.suppress(OSError):
+            storage.write_bytes(file, content.getvalue())
+    return array
+
+
+class CanvasCache:
+    """One sparse file with a slot for as many images as the cap allows, those in `first` foremost.
+
+    Slots are read and written by offset and not mapped, so resident memory stays flat.
+    """
+
+    def __init__(
+        self, dataset: Dataset, settings: DataSettings, first: np.ndarray | None = None
+    ) -> None:
+        self._dataset, self._size = dataset, settings.canvas_size
+        self._slot = _HEADER.size + 3 * self._size**2
+        self._file, self.capacity = -1, 0
+        self._places, key = np.arange(len(dataset.labels)), dataset.cache_key
+        if key and settings.cache_gb:
+            # Where all fit they keep their order, so that runs with other tasks share the file.
+            if first is not None and len(self._places) * self._slot > settings.cache_gb * 1e9:
+                later = ~np.isin(self._places, first)
+                self._places = np.argsort(np.argsort(later, kind="stable"))
+                key = digest([key, np.packbits(later).tobytes().hex()])
+            name = f"{key}-{self._size}-v{_DECODER_VERSION}.canvases"
+            try:
+                self._open(directory(settings) / name, int(settings.cache_gb * 1e9))
+            except OSError as error:
+                log.warning("Images are not cached (%s). See data.cache_dir.", error)
+
+    def read(self, index: int) -> Canvas:
+        place = int(self._places[index])
+        if place >= self.capacity:
+            return self._dataset.read(index, self._size)
+        record = os.pread(self._file, self._slot, place * self._slot)
+        if len(record) == self._slot:
+            aspect, checksum = _HEADER.unpack_from(record)
+            pixels = memoryview(record)[_HEADER.size :]
+            if aspect > 0 and zlib.crc32(pixels) == checksum:
+                return Canvas(np.frombuffer(pixels, np.uint8).reshape(self._size, -1, 3), aspect)
+        canvas = self._dataset.read(index, self._size)
+        content = canvas.pixels.tobytes()
+        with contextlib.suppress(OSError):
+            header = _HEADER.pack(canvas.aspect, zlib.crc32(content))
+            os.pwrite(self._file, header + content, place * self._slot)
+        return canvas
+
+    def close(self) -> None:
+        self.capacity = 0
+        if self._file >= 0:
+            os.close(self._file)
+            self._file = -1
+
+    def _open(self, path: Path, cap: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(self._file, fcntl.LOCK_SH)  # Keeps other runs from evicting it.
+        images = len(self._dataset.labels)
+        others = _evict(path, down_to=cap - min(cap, images * self._slot))
+        # Half of the free disk at most: checkpoints matter more.
+        disk = os.fstat(self._file).st_blocks * 512 + shutil.disk_usage(path.parent).free // 2
+        capacity = min(images, max(0, min(cap - others, disk)) // self._slot)
+        os.ftruncate(self._file, capacity * self._slot)
+        os.utime(self._file)
+        self.capacity = capacity
+        if capacity < images:
+            log.info(
+                "%s of %s images fit in the cache; all would take %.1f GB (data.cache_gb).",
+                *(f"{capacity:,}", f"{images:,}", images * self._slot / 1e9),
+            )
+
+
+def _evict(keep: Path, down_to: int) -> int:
+    """Deletes idle caches, the longest unused first. Returns the bytes that the rest claim."""
+    others = {file: file.stat() for file in keep.parent.glob("*.canvases") if file != keep}
+    total = sum(status.st_size for status in others.values())
+    for file in sorted(others, key=lambda file: others[file].st_mtime):
+        if total > down_to:
+            with contextlib.suppress(OSError), file.open("rb") as stream:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                file.unlink()
+                total -= others[file].st_size
+    return total

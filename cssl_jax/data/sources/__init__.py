@@ -1,0 +1,1 @@
+"""From a path to a list of images: a file per layout or format."""

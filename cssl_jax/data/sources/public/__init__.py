@@ -1,0 +1,1 @@
+"""Public data sets in the forms that their distributors give them."""

@@ -1,0 +1,1 @@
+"""Functions of arrays: losses, queues, collectives and the CPU's kernels."""

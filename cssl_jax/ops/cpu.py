@@ -1,0 +1,156 @@
+"""Convolutions and pooling that are faster on a CPU than XLA's own."""
+
+import functools
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+_PAYS_FROM = 1 << 19  # Numbers in or out. Below that, the gain does not repay the compilation.
+_CHUNK = 1 << 18  # Numbers in the patches that are held at a time: they stay in the cache.
+_WINOGRAD_FROM = 64  # Channels. With fewer, its transforms cost more than it saves.
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They round less than the usual 0, ±1, ±2.
+
+
+def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
+    """As in `jax.lax`, for `nn.Conv` with square kernels, strides and padding."""
+    outputs = math.prod(x.shape[:-1]) // strides[0] ** 2 * kernel.shape[-1]
+    if jax.default_backend() != "cpu" or max(x.size, outputs) < _PAYS_FROM:
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest)
+    return convolve(x, kernel, strides[0], padding[0][0])
+
+
+def _plain(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), [(padding, padding)] * 2, dimension_numbers=_LAYOUT
+    )
+
+
+def _suits_winograd(kernel: Array, stride: int, padding: int) -> bool:
+    is_wide = min(kernel.shape[2:]) >= _WINOGRAD_FROM
+    return (len(kernel), stride, padding) == (3, 1, 1) and is_wide and kernel.itemsize >= 4
+
+
+def _fastest(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    if _suits_winograd(kernel, stride, padding):
+        return _winograd(x, kernel)
+    if x.shape[-1] == 3 and kernel.shape[-1] <= 32:  # A narrow stem: XLA's is six times slower.
+        patches = _patches(x, len(kernel), stride, padding)
+        y = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+        return y.reshape(*patches.shape[:-1], -1)
+    return _plain(x, kernel, stride, padding)
+
+
+convolve = jax.custom_vjp(_fastest, nondiff_argnums=(2, 3))
+
+
+def _forward(x: Array, kernel: Array, stride: int, padding: int) -> tuple[Array, Any]:
+    return _fastest(x, kernel, stride, padding), (x, kernel)
+
+
+def _backward(stride: int, padding: int, saved: Any, dy: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    if _suits_winograd(kernel, stride, padding):
+        _, transposed = jax.vjp(functools.partial(_winograd, x), kernel)
+        return _winograd(dy, kernel[::-1, ::-1].mT), transposed(dy)[0]
+    if stride > 1 and len(kernel) > 1:
+        dx = _strided_input_gradient(dy, kernel, stride, padding, x.shape[1])
+    else:
+        linear = functools.partial(_plain, kernel=kernel, stride=stride, padding=padding)
+        [dx] = jax.linear_transpose(linear, x)(dy)
+    return dx, _kernel_gradient(x, dy, len(kernel), stride, padding)
+
+
+convolve.defvjp(_forward, _backward)
+
+
+def _winograd(x: Array, kernel: Array) -> Array:
+    """Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A for each tile d (Lavin and Gray, 2016, Eq. 8).
+
+    A tile of m × m outputs takes (m + 2)² products in place of 9 m².
+    """
+    images, side, _, inputs = x.shape
+    m = min((2, 3, 4), key=lambda m: -(-side // m) * (m + 2))
+    grid, size = -(-side // m), m + 2
+    count = math.gcd(images, 1 << (256 // grid**2).bit_length())
+    a, g, b = _powers(size, m).T, _powers(size, 3), np.linalg.inv(_powers(size, size)).T
+    a, g, b = (np.kron(each, each).astype(x.dtype) for each in (a, g, b))
+    weights = (g @ kernel.reshape(9, -1)).reshape(size**2, inputs, -1)
+
+    @jax.checkpoint  # The kernel's gradient makes the tiles again, and so in the cache.
+    def some(x: Array) -> Array:
+        taps = _taps(x, size, m, (1, grid * m - side + 1))
+        tiles = (b @ jnp.stack(taps).reshape(size**2, -1)).reshape(size**2, -1, inputs)
+        y = (a @ (tiles @ weights).reshape(size**2, -1)).reshape(m, m, count, grid, grid, -1)
+        return y.transpose(2, 3, 0, 4, 1, 5).reshape(count, grid * m, grid * m, -1)[:, :side, :side]
+
+    return jax.lax.map(some, x.reshape(-1, count, *x.shape[1:])).reshape(images, side, side, -1)
+
+
+def _powers(points: int, terms: int) -> np.ndarray:
+    """Evaluates a polynomial at so many points, the last of them at infinity."""
+    return np.vstack([np.vander(_POINTS[: points - 1], terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _taps(x: Array, size: int, stride: int, edges: tuple[int, int]) -> list[Array]:
+    """What each of a moving window's size × size cells meets."""
+    x = jnp.pad(x, [(0, 0), edges, edges, (0, 0)])
+    span = x.shape[1] - size + 1
+    return [x[:, i : i + span : stride, j : j + span : stride] for i, j in np.ndindex(size, size)]
+
+
+def _patches(x: Array, size: int, stride: int, padding: int) -> Array:
+    """[image, row, column, size × size × channel]: what the kernel meets at each place."""
+    return jnp.concatenate(_taps(x, size, stride, (padding, padding)), axis=-1)
+
+
+def _kernel_gradient(x: Array, dy: Array, size: int, stride: int, padding: int) -> Array:
+    """The patches times dy, a few images at a time. XLA would transpose both whole."""
+    images, side, _, outputs = dy.shape
+    inputs = x.shape[-1]
+    rows = max(_CHUNK // (size * size * inputs), 8 * outputs)  # Enough to outweigh the sum.
+    count = math.gcd(images, 1 << max(0, rows // side**2).bit_length())
+
+    def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        patches = _patches(chunk[0], size, stride, padding).reshape(-1, size * size * inputs)
+        return total + chunk[1].reshape(-1, outputs).T @ patches, None
+
+    chunks = x.reshape(-1, count, *x.shape[1:]), dy.reshape(-1, count, *dy.shape[1:])
+    total, _ = jax.lax.scan(add, jnp.zeros((outputs, size * size * inputs), x.dtype), chunks)
+    return total.T.reshape(size, size, inputs, outputs)
+
+
+def _strided_input_gradient(
+    dy: Array, kernel: Array, stride: int, padding: int, side: int
+) -> Array:
+    """One dense convolution gives all stride² phases. XLA would convolve mostly zeros."""
+    size, _, inputs, outputs = kernel.shape
+    reach = -(-size // stride)
+    kernel = jnp.pad(kernel, [(0, reach * stride - size)] * 2 + [(0, 0)] * 2)
+    kernel = kernel.reshape(reach, stride, reach, stride, inputs, outputs)[::-1, :, ::-1]
+    kernel = kernel.transpose(0, 2, 5, 1, 3, 4).reshape(reach, reach, outputs, -1)
+    phases = _plain(dy, kernel, 1, reach - 1)
+    images, grid = phases.shape[:2]
+    dx = phases.reshape(images, grid, grid, stride, stride, inputs).swapaxes(2, 3)
+    dx = dx.reshape(images, grid * stride, grid * stride, inputs)
+    edges = (-padding, side + padding - grid * stride, 0)
+    return jax.lax.pad(dx, jnp.zeros((), dx.dtype), [(0, 0, 0), edges, edges, (0, 0, 0)])
+
+
+def max_pool(x: Array) -> Array:
+    """ResNet's, 3 × 3 with stride 2. XLA's own gradient is nine times slower on a CPU."""
+    if jax.default_backend() != "cpu":
+        return jax.vmap(lambda view: nn.max_pool(view, (3, 3), (2, 2), ((1, 1), (1, 1))))(x)
+    for axis in -2, -3:
+        side, edges = x.shape[axis], [(0, 0)] * x.ndim
+        edges[axis] = (1, 1)
+        x = jnp.pad(x, edges, constant_values=-jnp.inf)
+        x, *others = (jax.lax.slice_in_dim(x, i, i + side, 2, axis) for i in range(3))
+        for other in others:  # Not `maximum`: of equal values, the first takes the whole gradient.
+            x = jnp.where(x >= other, x, other)
+    return x

@@ -1,0 +1,89 @@
+"""Data parallelism: `jax.pmap` and every collective.
+
+The state is the same on all devices, and each device has its shard of the batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+AXIS = "devices"
+
+
+def devices() -> list[Any]:
+    """Of all hosts, host by host."""
+    return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+
+
+def host_shard(batch: np.ndarray) -> np.ndarray:
+    """This host's part of a global batch."""
+    return batch.reshape(jax.process_count(), -1)[jax.process_index()]
+
+
+def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Callable[[Any, Any], T]:
+    """Compiles `fn(state, batch)`, to be called with this host's shard of the global batch.
+
+    The result must be the same on every device: pmap returns the first one's without checking.
+    With `donate` the state's arrays are reused for the result, and cannot be read afterwards.
+    """
+    used = devices()
+    mapped = jax.pmap(
+        fn, AXIS, in_axes=(None, 0), out_axes=None, devices=used, donate_argnums=(0,) * donate
+    )
+    everywhere = _everywhere()
+    own = everywhere.num_devices
+
+    def call(state: Any, batch: Any) -> T:
+        shards = jax.tree.map(lambda x: x.reshape(own, -1, *x.shape[1:]), batch)
+        # A new or restored state lies elsewhere than a step's result, which would compile twice.
+        return mapped(jax.device_put(state, everywhere), shards)
+
+    return call
+
+
+def replicate(tree: T) -> T:
+    return jax.device_put(tree, _everywhere())
+
+
+def _everywhere() -> jax.NamedSharding:
+    """On each of this host's devices, which is where pmap leaves its result."""
+    own = [device for device in devices() if device.process_index == jax.process_index()]
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(own), AXIS), jax.P())
+
+
+def highest_of_hosts() -> Callable[[list[int]], Any]:
+    """A function that gives each number's maximum over the hosts, without waiting for it."""
+    if jax.process_count() == 1:
+        return np.array
+    highest = across_devices(lambda _, numbers: jax.lax.pmax(numbers[0], AXIS))
+    return lambda numbers: highest((), np.array([numbers] * jax.local_device_count(), np.int32))
+
+
+def mean(tree: T) -> T:
+    return jax.lax.pmean(tree, AXIS)
+
+
+def gather(tree: T, axis: int = 1) -> T:
+    """The global batch, on every device. Its axis is 1 in arrays shaped [view, image, ...]."""
+    return jax.lax.all_gather(tree, AXIS, axis=axis, tiled=True)
+
+
+def local_shard(x: Array, axis: int = 1) -> Array:
+    """This device's part of a global batch: the inverse of `gather`."""
+    size = x.shape[axis] // jax.lax.axis_size(AXIS)
+    return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * size, size, axis)
+
+
+def global_size(local_size: int) -> int:
+    return local_size * jax.lax.axis_size(AXIS)
+
+
+def example_keys(key: Array, local_size: int) -> Array:
+    """A key for each local example, from its place in the global batch and not its device."""
+    places = jax.lax.axis_index(AXIS) * local_size + jnp.arange(local_size)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, places)

@@ -1,0 +1,182 @@
+"""Whether a config and its data may start, resume or continue the run in a directory."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cssl_jax.config import keys
+from cssl_jax.config.plan import Plan
+from cssl_jax.data.dataset import Dataset
+from cssl_jax.data.scenarios import Data, Task
+from cssl_jax.data.sources.streams import Past
+from cssl_jax.errors import UserError, some
+from cssl_jax.runs.directory import Run
+from cssl_jax.runs.results import agreeing
+from cssl_jax.system import formats, hosts, paths
+from cssl_jax.system.formats import TaskRecord
+from cssl_jax.system.shared_folder import SharedFolder
+
+log = logging.getLogger(__name__)
+
+_PER_HOST = (".path", ".cache_dir", ".cache_gb", ".workers")
+
+
+def check_hosts(plan: Plan) -> None:
+    """First of all: with different configs, the hosts would not even ask the same questions."""
+    values = keys.flatten(plan.to_dict())
+    hosts.require_same({k: v for k, v in values.items() if not k.endswith(_PER_HOST)}, "config")
+
+
+def check(path: Path, plan: Plan) -> tuple[Plan, Run | None]:
+    """The plan with its precision settled, and the run at `path` if that has training to keep."""
+    run, precision = Run.find(path), plan.train.applied_precision
+    if run and run.has_training():
+        if plan.train.precision == "auto" and precision != run.plan.train.applied_precision:
+            precision = run.plan.train.applied_precision
+            log.info("The run goes on in %s, as it began.", precision)
+        _require_same_keys(run, plan := plan.with_precision(precision))
+        return plan, run
+    if hosts.from_first(path.is_file):
+        raise UserError(f"{path} is a file. Give a directory as --workdir.")
+    foreign = [name for name in SharedFolder(path).names("") if name in formats.RUN_CONTENTS]
+    if foreign and not run:
+        raise UserError(
+            f"{path} is not a run, and its {some(foreign)} would be overwritten. "
+            "Choose another --workdir."
+        )
+    return plan.with_precision(precision), None
+
+
+def past(run: Run | None) -> Past:
+    """The tasks that a run has begun, which any later ones must follow."""
+    if not run:
+        return Past()
+    begun = max([run.trained_stages(), *(at.task + 1 for at in run.positions())])
+    return Past([run.tasks[i]["name"] for stage in run.stages[:begun] for i in stage], run.classes)
+
+
+def prepare(path: Path, plan: Plan, data: Data) -> Run:
+    """Makes the locked `path` the run of `plan`, with any training or scores that still apply."""
+    found, run = _records(data), Run.find(path)  # Read again: it may have changed before the lock.
+    hosts.require_same(found, "data")
+    started = run and run.has_encoder(None) and not keys.differences(run.plan, plan)
+    if run and (run.has_training() or (started and run.tasks == found)):
+        _require_same_keys(run, plan)
+        if plan.scenario.is_open_ended:
+            _extend(run, plan, data.dataset, found)
+        else:
+            _refuse(_difference(run.tasks, found), run, data.dataset)
+        # The run's first evaluations keep their claim to the names `linear` and `knn`.
+        return Run.write(path, plan.with_evaluation(run.plan.evaluation))
+    for name in formats.RESULTS, *formats.OUTPUTS:
+        SharedFolder(path).remove(name)
+    run = Run.write(path, plan).with_tasks(data.dataset, found)
+    run.write_results(run.results())
+    return run
+
+
+def own_data(run: Run, plan: Plan) -> Data:
+    """The run's data at `plan.data.path`, with the validation images that `plan` asks for.
+
+    An open-ended run's task is empty where it is gone, or has changed before its training ended.
+    """
+    dataset, tasks = plan.load_data(Past([task["name"] for task in run.tasks], run.classes))
+    as_trained = plan.scenario.tasks(dataset, plan.seed, run.plan.evaluation.validation)
+    found, fixed = _records(Data(dataset, as_trained)), None
+    if plan.scenario.is_open_ended:
+        fixed = sum(map(len, run.stages[: run.trained_stages()]))
+        found = _with_the_gone(run.tasks, found, fixed)
+    _refuse(_difference(run.tasks[:fixed], found[:fixed]), run, dataset)
+    none, compared = np.zeros(0, int), zip(tasks, run.tasks, found, strict=False)
+    tasks = [t if old == new else Task(t.name, none, none, none) for t, old, new in compared]
+    return Data(dataset, tasks)
+
+
+def _require_same_keys(run: Run, plan: Plan) -> None:
+    if changed := keys.differences(run.plan, plan):
+        lines = [f"  {key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items()]
+        remedy = "Use those settings to go on with it, or another --workdir for a new run."
+        raise UserError("\n".join([f"{run.path} was trained with another config:", *lines, remedy]))
+
+
+def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> None:
+    """The tasks that the run has begun are fixed. Those after them are taken as found."""
+    stored, begun, saved = run.tasks, len(past(run).tasks), run.positions()
+    ended = max([run.trained_stages(), *(at.task + at.ended for at in saved)])
+    trained = sum(map(len, run.stages[:ended]))
+    _refuse(_renamed(stored[:begun], found), run, dataset)
+    before, is_recognised = run.plan.data.path, any(t["train_images"] for t in found[:begun])
+    if str(paths.absolute(plan.data.path)) != before and not is_recognised:
+        log.warning("The run was trained on %s, and goes on with %s.", before, plan.data.path)
+    found = _with_the_gone(stored, found, trained)
+    same = agreeing(stored, found)
+    remedy = "Restore that folder" + (", or remove it whole." if same < trained else ".")
+    if same >= trained and (not ended or any(at.ended and at.task == ended - 1 for at in saved)):
+        again = (
+            run.path / formats.CHECKPOINTS / str(at.number) for at in saved if at.task >= ended
+        )
+        remedy += f" To begin its task again, remove {some(again, 99)}."
+    _refuse(_difference(stored[:begun], found[:begun]), run, dataset, remedy)
+    if begun and len(found) > begun and plan.strategy.merges_tasks:
+        remedy = "Use another --workdir for a new run."
+        _refuse(f"a {plan.strategy_name} run takes no later tasks", run, dataset, remedy)
+    if found != stored:
+        # In this order, a stop in between leaves nothing that belongs to another task.
+        results = run.results()
+        results.set_tasks(found, same)
+        run.write_results(results)
+        run.with_tasks(dataset, found)
+
+
+def _refuse(difference: str | None, run: Run, dataset: Dataset, remedy: str = "") -> None:
+    remedy = remedy or (
+        "Restore the data, or use another --workdir for a new run. To score this run on other "
+        "data, use `evaluate` with --config.evaluation.transfer.path."
+    )
+    if difference:
+        raise UserError(
+            f"The data in {dataset.origin} are not those of {run.path}: {difference}.\n{remedy}"
+        )
+
+
+def _records(data: Data) -> list[TaskRecord]:
+    return [
+        {
+            "name": task.name,
+            "classes": data.dataset.classes_of(task.labelled),
+            "train_images": len(task.train),
+            "test_images": len(task.test),
+            "held_out": task.held_out,
+            "fingerprint": data.dataset.fingerprint(task.images),
+        }
+        for task in data.tasks
+    ]
+
+
+def _with_the_gone(
+    stored: list[TaskRecord], found: list[TaskRecord], gone: int
+) -> list[TaskRecord]:
+    """`found`, with the stored record of each of the first `gone` tasks that has no images now."""
+    return [stored[i] if i < gone and not t["train_images"] else t for i, t in enumerate(found)]
+
+
+def _difference(stored: Sequence[TaskRecord], found: Sequence[TaskRecord]) -> str | None:
+    """The first, in words."""
+    if stored == found:
+        return None
+    if (index := agreeing(stored, found)) == min(len(stored), len(found)):
+        return f"it has {len(stored)} tasks, and they give {len(found)}"
+    counts = "{train_images} training and {test_images} test images"
+    old, new = (counts.format(**each[index]) for each in (stored, found))
+    words = "has other images or classes now" if old == new else f"had {old}, and now has {new}"
+    return f"task {index} {words} ({stored[index]['name']})"
+
+
+def _renamed(stored: Sequence[TaskRecord], found: Sequence[TaskRecord]) -> str | None:
+    """Whether a task after the `stored` ones is one of them under another name, in words."""
+    pairs = zip(stored, found, strict=False)
+    gone = {old["fingerprint"]: old["name"] for old, new in pairs if not new["train_images"]}
+    twins = (task for task in found[len(stored) :] if task["fingerprint"] in gone)
+    return next((f"{t['name']} is the task {gone[t['fingerprint']]}, renamed" for t in twins), None)

@@ -1,0 +1,229 @@
+"""Scores a run's stored encoders, and adds what is missing to its results."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from cssl_jax.config import keys
+from cssl_jax.config.plan import Plan
+from cssl_jax.data.augment.views import Views
+from cssl_jax.data.dataset import Dataset, DataSettings
+from cssl_jax.data.loader import Loader
+from cssl_jax.data.scenarios import Scenario, Task
+from cssl_jax.data.sources import readers
+from cssl_jax.errors import UserError, some
+from cssl_jax.evaluation import metrics
+from cssl_jax.evaluation.evaluator import Evaluator, Scores
+from cssl_jax.models.model import Model
+from cssl_jax.runs import resume_checks
+from cssl_jax.runs.directory import Run
+from cssl_jax.runs.results import UNTRAINED
+from cssl_jax.system import hosts, paths
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """The evaluations that `plan` asks for. Without a `loader`, data are opened only if needed."""
+
+    def __init__(
+        self, run: Run, plan: Plan, loader: Loader | None = None, tasks: Sequence[Task] = ()
+    ) -> None:
+        self.run, self.plan, self._loader, self._tasks = run, plan, loader, tasks
+        self._closing = contextlib.ExitStack()
+        self._check_numbers()
+        self.results = run.results()
+        self.names: dict[str, str] = {m: self._open(m) for m in plan.evaluation.methods}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closing.close()
+
+    def catch_up(self) -> None:
+        """Scores the stored encoders that lack a score."""
+        for row in self._rows():
+            task = self.run.encoder_tasks[row + 1]
+            missing = {method: self._missing(method, row) for method in self.names}
+            missing = {method: tasks for method, tasks in missing.items() if tasks}
+            entries = self.results.evaluations
+            short = [name for name in self.names.values() if row >= len(entries[name]["rows"])]
+            if not (missing or short) or not self.run.has_encoder(task):
+                continue
+            means = {}
+            for method, scores in self._score(task, missing) if missing else ():
+                self.results.record(self.names[method], row, scores, self.run.stages)
+                self.write()
+                if (mean := metrics.mean(each.get("top1") for each in scores.values())) is not None:
+                    means[method] = mean
+            for name in (name for name in short if row >= len(entries[name]["rows"])):
+                self.results.record(name, row, {}, self.run.stages)  # A row of nulls.
+                self.write()
+            if means:
+                when = "Before training" if task is None else f"After task {task}"
+                words = ", ".join(f"{method} {mean:.1f}%" for method, mean in means.items())
+                log.info("%s: %s (mean over the scored tasks)", when, words)
+
+    def write(self) -> None:
+        self.run.write_results(self.results)
+
+    def latest_means(self) -> dict[str, float]:
+        """The mean accuracies of the latest encoder, by the names of their curves."""
+        row, entries = self.run.trained_stages() - 1, self.results.evaluations
+        lines = {name: entries[name]["accuracy"][row : row + 1] for name in self.names.values()}
+        means = {name: metrics.mean(line[0]) for name, line in lines.items() if line}
+        return {f"accuracy/{name}": mean for name, mean in means.items() if mean is not None}
+
+    def _rows(self) -> list[int]:
+        evaluation, rows = self.plan.evaluation, list(range(UNTRAINED, len(self.run.stages)))
+        chosen = {"all": rows, "first_and_last": rows[1:2] + rows[-1:], "last": rows[-1:]}
+        first = (
+            self._row_of(evaluation.adapters_from) if evaluation.adapters_from >= 0 else UNTRAINED
+        )
+        return [row for row in chosen[evaluation.encoders] if row >= first]
+
+    def _row_of(self, task: int) -> int:
+        """The row that trains a task. For one that is never trained, a row past the last."""
+        stages = self.run.stages
+        return next((row for row, stage in enumerate(stages) if task in stage), len(stages))
+
+    def _missing(self, method: str, row: int) -> set[int]:
+        name, wanted = self.names[method], self._scorable
+        if method == "head":
+            wanted = {i for i in wanted if self._row_of(i) <= row}
+        elif chosen := self.results.evaluations[name]["settings"]["tasks"]:
+            wanted = wanted & set(chosen)
+        return wanted - self.results.scored(name, row)
+
+    @functools.cached_property
+    def _scorable(self) -> set[int]:
+        evaluation, scenario = self.plan.evaluation, self.plan.scenario
+        resplit = evaluation.validation != self.run.plan.evaluation.validation
+        if evaluation.transfer or resplit or scenario.is_open_ended:
+            classes_of = self._evaluator.loader.classes
+            tasks = [(len(t.test), classes_of(t.labelled)) for t in self._evaluator.tasks]
+        else:
+            tasks = [(task["test_images"], task["classes"]) for task in self.run.tasks]
+        pooled = {label for _, classes in tasks for label in classes}
+        tested = {i for i, (count, classes) in enumerate(tasks) if count and classes}
+        if not tested and self.names:
+            hint = "To score on a labelled set, give --config.evaluation.transfer.path."
+            if pooled and evaluation.split == "test":
+                hint = "Try --config.evaluation.split=validation."
+            log.warning(
+                "There are no labelled %s images, so nothing is scored. %s", evaluation.split, hint
+            )
+        shared, fewest = (
+            evaluation.scope == "shared",
+            1 if evaluation.transfer else scenario.min_classes,
+        )
+        if lone := {i for i in tested if len(pooled if shared else tasks[i][1]) < fewest}:
+            log.warning(
+                "Task %s is not scored: a classifier would have only one class to choose from. See "
+                "evaluation.scope and evaluation.transfer.path.",
+                some(sorted(lone)),
+            )
+        return tested - lone
+
+    def _score(
+        self, task: int | None, missing: dict[str, set[int]]
+    ) -> Iterator[tuple[str, Scores]]:
+        """The scores of the encoder after `task`, by the methods and on the tasks in `missing`."""
+        evaluator = self._evaluator
+        encoder = self.run.encoder(task, evaluator.views.data.image_size)
+        if "head" in missing:
+            yield "head", {i: self._own_head(encoder, i, task) for i in sorted(missing["head"])}
+        if (source := self.plan.evaluation.adapters_from) >= 0:
+            encoder, _ = self.run.attach(encoder, self.run.stages[self._row_of(source)][-1])
+        yield from evaluator.score(encoder, missing)
+
+    def _own_head(self, encoder: Model, index: int, after: int | None) -> dict[str, float]:
+        stored_at, task = self.run.stages[self._row_of(index)][-1], self._evaluator.tasks[index]
+        model, classes = self.run.attach(encoder, stored_at)
+        score = functools.partial(self._evaluator.with_head, model, classes, task)
+        values = score(task.test)
+        if stored_at == after:
+            values["train_loss"] = score(task.train)["loss"]
+        return values
+
+    def _check_numbers(self) -> None:
+        evaluation, count = self.plan.evaluation, len(self.run.tasks)
+        if max(evaluation.tasks, default=0) >= count:
+            raise UserError(
+                f"evaluation.tasks names task {max(evaluation.tasks)}, but the tasks are 0 to "
+                f"{count - 1}. Choose among those, or leave it empty for all."
+            )
+        if (source := evaluation.adapters_from) >= 0 and self._row_of(source) == len(
+            self.run.stages
+        ):
+            raise UserError(f"evaluation.adapters_from is {source}. Name a task that is trained.")
+
+    def _open(self, method: str) -> str:
+        """An evaluation is named after its method, and after how it differs from the run's own."""
+        evaluation = self.plan.evaluation
+        ours, own = (
+            keys.flatten(dataclasses.asdict(each))
+            for each in (evaluation, self.run.plan.evaluation)
+        )
+        settings = {k: v for k, v in ours.items() if k.startswith(evaluation.bearing_on(method))}
+        if "tasks" in settings:  # A list, as JSON will give it back.
+            settings["tasks"] = [] if evaluation.transfer else sorted(set(evaluation.tasks))
+            own["tasks"] = [] if evaluation.transfer else sorted(set(own["tasks"]))
+        changes = [f"{k}={v}".replace(" ", "") for k, v in settings.items() if v != own[k]]
+        tasks = None
+        if evaluation.transfer:
+            dataset, [task] = self._evaluator.loader.dataset, self._evaluator.tasks
+            changes.insert(0, f"transfer={task.name}")
+            settings["transfer"] = dataset.fingerprint(task.images)
+            hosts.require_same(settings["transfer"], "data to transfer to")
+            counts = {"train_images": len(task.labelled), "test_images": len(task.test)}
+            tasks = [{"name": task.name, **counts}]
+        name = f"{method}:{','.join(changes)}" if changes else method
+        return self.results.open(name, {"method": method, **settings}, tasks)
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        plan, loader = self.plan, self._loader
+        data = dataclasses.replace(plan.data, image_size=plan.evaluation_size)
+        if plan.evaluation.transfer:
+            data, dataset, tasks = _transfer_data(plan, data)
+        elif loader:
+            dataset, tasks = loader.dataset, list(self._tasks)
+        else:
+            dataset, tasks = self._own_data()
+        if loader is None or loader.dataset is not dataset or data != plan.data:
+            loader = self._closing.enter_context(Loader(dataset, data))
+        return Evaluator(plan.evaluation, Views(data, plan.augment), loader, tasks, plan.seed)
+
+    def _own_data(self) -> tuple[Dataset, list[Task]]:
+        if self.plan.evaluation.validation > self.run.plan.evaluation.validation:
+            log.warning(
+                "The encoder was trained on these validation images. Only the probes were not."
+            )
+        return resume_checks.own_data(self.run, self.plan)
+
+
+def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:
+    """The other data set as a single task, prepared for the encoder as its own data were."""
+    transfer = plan.evaluation.transfer
+    data = dataclasses.replace(data, name=transfer.name or "folder", path=transfer.path)
+    usual = DataSettings()  # These choices were about the run's own folders.
+    data = dataclasses.replace(
+        data, labels="auto", test_split="", test_fraction=usual.test_fraction
+    )
+    if data.name in readers.TIGHTLY_CROPPED:
+        data = dataclasses.replace(data, canvas_scale=1.0, test_crop=1.0)
+    domains = [transfer.domain] if transfer.domain else []
+    dataset = readers.load(data, domains, key="evaluation.transfer.path")
+    if not dataset.classes:
+        raise UserError(
+            f"evaluation.transfer.path needs labels to score with, but it names {dataset.origin}. "
+            "Give a folder of class folders, or a manifest with labels."
+        )
+    [task] = Scenario("auto", num_tasks=1).tasks(dataset, plan.seed, plan.evaluation.validation)
+    name = "/".join([transfer.name or paths.absolute(transfer.path).name, *domains])
+    return data, dataset, [dataclasses.replace(task, name=name)]

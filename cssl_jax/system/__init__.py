@@ -1,0 +1,1 @@
+"""Files, locks, signals, the terminal and several hosts."""

@@ -1,0 +1,70 @@
+"""The names under which things are stored. docs/formats.md says what each holds.
+
+Users' runs carry these names, so changing one needs a migration. Code may be renamed freely.
+"""
+
+from typing import Any, NotRequired, TypedDict
+
+VERSION = 1
+
+CONFIG, TASKS, RESULTS = "config.json", "tasks.json", "results.json"
+PROVENANCE, METRICS, REPORT = "provenance.json", "metrics.jsonl", "report.html"
+ENCODERS, HEADS, CHECKPOINTS, TENSORBOARD = "encoders", "heads", "checkpoints", "tensorboard"
+OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT)
+RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
+LOCK, LEASE = ".lock", ".lease"
+
+STATE, POSITION = "state", "position"  # A checkpoint's two items.
+POSITION_KEYS = ("task", "run_step", "ended")
+PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
+
+# A checkpoint's array is named by its path in the state, as in `model.params.encoder.conv1.kernel`.
+# Keys of dicts stand as they are. These are the attributes, each with its stored name.
+CHECKPOINT_KEYS = {
+    "TrainState": {
+        "model": "model",
+        "opt_state": "opt_state",
+        "objective": "objective",
+        "strategy": "strategy",
+        "seed": "seed",
+        "task": "task",
+        "step": "step",
+        "steps": "steps",
+        "steps_per_epoch": "steps_per_epoch",
+    },
+    "Model": {"params": "params", "batch_stats": "batch_stats"},
+    "Queue": {"entries": "entries", "pointer": "pointer"},
+    "Reservoir": {"items": "items", "seen": "seen"},
+    "Batch": {"canvases": "canvases", "aspects": "aspects", "labels": "labels", "views": "views"},
+}
+
+
+def weights_name(task: int | None) -> str:
+    """The file in `encoders/` or `heads/` from after a task, or from before any."""
+    return "untrained.safetensors" if task is None else f"task-{task}.safetensors"
+
+
+class TaskRecord(TypedDict):
+    """A task in `tasks.json`."""
+
+    name: str
+    classes: list[int]
+    train_images: int
+    test_images: int
+    held_out: bool
+    fingerprint: str
+
+
+class Evaluation(TypedDict):
+    """An evaluation in `results.json`."""
+
+    settings: dict[str, Any]
+    tasks: NotRequired[list[dict[str, Any]]]
+    rows: list[list[int]]
+    untrained: list[Any]
+    accuracy: list[list[Any]]
+    final: float | None
+    also: dict[str, dict[str, list[Any]]]
+    backward_transfer: NotRequired[float | None]
+    stability: NotRequired[float | None]
+    plasticity: NotRequired[dict[str, Any]]

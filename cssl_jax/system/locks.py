@@ -1,0 +1,92 @@
+"""Keeps a second process out of a directory, and lets one in when the first has died."""
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from cssl_jax.errors import UserError
+from cssl_jax.system import formats, paths, storage
+
+log = logging.getLogger(__name__)
+
+RENEW_SECONDS = 10.0
+_MISSED_RENEWALS = 3
+
+
+@contextlib.contextmanager
+def lock(directory: Path) -> Iterator[None]:
+    """The system's lock, which ends with its process. Where there is none, a lease."""
+    with contextlib.ExitStack() as held:
+        if paths.is_remote(directory) or not _try_file_lock(directory, held):
+            held.enter_context(_lease(directory))
+        yield
+
+
+def _try_file_lock(directory: Path, held: contextlib.ExitStack) -> bool:
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(filelock.FileLock(directory / formats.LOCK, 0, fallback_to_soft=False))
+    except filelock.Timeout:
+        raise _in_use(directory) from None
+    except OSError:
+        return False  # Some network file systems have no locks.
+    return True
+
+
+@contextlib.contextmanager
+def _lease(directory: Path) -> Iterator[None]:
+    """A file that its holder keeps changing. No two clocks have to agree."""
+    # Our own, since filelock's leases cannot lie in a bucket.
+    file, ended = directory / formats.LEASE, threading.Event()
+    holder = secrets.token_hex(8).encode()
+
+    def read() -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return file.read_bytes()
+        return None
+
+    def renew() -> None:
+        storage.write_bytes(file, holder + secrets.token_hex(8).encode())
+
+    def keep() -> None:
+        while not ended.wait(RENEW_SECONDS):
+            with contextlib.suppress(Exception):  # The next renewal may get through.
+                if not (read() or holder).startswith(holder):
+                    # It was silent for too long. Even a last save would harm the other's run.
+                    print(f"Error: another process has taken {directory} over.", file=sys.stderr)
+                    os._exit(2)
+                renew()
+
+    if seen := read():
+        log.info("Waiting to see whether the process that last used %s is alive.", directory)
+        for _ in range(10 * _MISSED_RENEWALS):
+            time.sleep(RENEW_SECONDS / 10)
+            if (now := read()) is None:
+                break
+            if now != seen:
+                raise _in_use(directory)
+    renew()
+    time.sleep(RENEW_SECONDS / 10)  # Of two that start together, the later writer goes on.
+    if not (read() or b"").startswith(holder):
+        raise _in_use(directory)
+    keeper = threading.Thread(target=keep, daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        keeper.join()
+        if (read() or b"").startswith(holder):
+            file.unlink()
+
+
+def _in_use(directory: Path) -> UserError:
+    return UserError(f"Another process is using {directory}. Wait for it, or stop it.")

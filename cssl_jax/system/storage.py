@@ -1,0 +1,90 @@
+"""Files that are written whole or not at all, and that carry a format version."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, cast
+
+import google_crc32c
+
+from cssl_jax.errors import UserError
+from cssl_jax.system import formats, paths
+
+
+class DamagedError(UserError):
+    pass
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    if paths.is_remote(path):  # An object appears only when its upload is complete.
+        path.write_bytes(content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name[:200]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        write_bytes(target / name, (source / name).read_bytes())
+
+
+def checksum(file: Path) -> int | None:
+    total = 0
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            total = google_crc32c.extend(total, block)
+        return total
+    return None
+
+
+def names(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there. A local folder loses its name before any of its files."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif paths.is_remote(path):
+        cast(Any, path).rmtree()
+    else:
+        shutil.rmtree(doomed := path.with_name(".removed"), ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def to_json(content: dict[str, Any]) -> bytes:
+    text = json.dumps({"format_version": formats.VERSION, **content}, indent=1, allow_nan=False)
+    return f"{text}\n".encode()
+
+
+def from_json(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+        version = int(content.pop("format_version"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(
+            f"{path} is damaged, or was not written by cssl-jax. "
+            "Restore it from a copy, or choose another run directory."
+        ) from error
+    check_version(version, path)
+    return content
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > formats.VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this cssl-jax reads up to "
+            f"{formats.VERSION}. Upgrade cssl-jax to open it."
+        )

@@ -1,0 +1,1 @@
+"""The state and the step, one task's loop, optimisers, checkpoints and logging."""

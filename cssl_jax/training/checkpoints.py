@@ -1,0 +1,247 @@
+"""The training state in Orbax checkpoints, which the first host writes in the background."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import io
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import orbax.checkpoint as ocp
+from orbax.checkpoint import checkpoint_managers as policies
+
+from cssl_jax.errors import ANEW, UserError, first_line, some
+from cssl_jax.fields import Count, Positive
+from cssl_jax.system import formats, hosts, paths, storage
+from cssl_jax.training.state import Arrays, by_name
+
+log = logging.getLogger(__name__)
+
+_RECORD = f"{formats.POSITION}/metadata"  # The position, and `files` with their checksums.
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: Count = 1000
+    every_minutes: Positive = 5.0
+    keep: Count = 2
+
+
+class Position(NamedTuple):
+    task: int
+    run_step: int  # Steps taken in all tasks so far.
+    ended: bool  # Whether the hooks of the task's end have run.
+
+    @property
+    def number(self) -> int:
+        """Ending a task changes the state without a step, so each end counts as one more."""
+        return self.run_step + self.task + self.ended
+
+
+class Checkpoints:
+    """With `keep_task_end`, the last task's end stays until the next, besides `settings.keep`."""
+
+    def __init__(
+        self, directory: Path, settings: CheckpointSettings, keep_task_end: bool = False
+    ) -> None:
+        self.directory, self.settings, self._keep_task_end = directory, settings, keep_task_end
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._underway: concurrent.futures.Future | None = None
+        self._last_time = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._writer.shutdown()
+
+    def time_is_up(self) -> bool:
+        """True once for each `every_minutes` without a save."""
+        if time.monotonic() - self._last_time < 60 * self.settings.every_minutes:
+            return False
+        self._last_time = time.monotonic()
+        return hosts.is_first()
+
+    def save(self, state: Any, position: Position) -> None:
+        """Returns once the state is copied. The next `save` or `wait` raises a failure to write."""
+        self.wait()
+        self._last_time = time.monotonic()
+        hosts.from_first(lambda: self._start(state, position))
+
+    def wait(self) -> None:
+        underway, self._underway = self._underway, None
+        hosts.from_first(lambda: underway and underway.result())
+
+    def latest(self) -> tuple[Position, Arrays] | None:
+        """The newest checkpoint that is whole. Damaged ones after it are removed."""
+        if (found := hosts.from_first(self._newest_whole)) is None:
+            return None
+        position = Position(*found)
+        if not hosts.are_several():
+            return position, self._read(position.number)
+        packed = hosts.from_first(lambda: _packed(self._read(position.number)))
+        return position, dict(np.load(io.BytesIO(packed)))
+
+    def _start(self, state: Any, position: Position) -> None:
+        # Copies, since the next step reuses the state's memory.
+        arrays = {name: np.array(leaf) for name, leaf in by_name(state)}
+        if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+            raise UserError(
+                f"Training diverged: {some(broken, 2)} is not finite at step {position.run_step} "
+                "of the run, and is not saved.\nTry a lower optimizer.learning_rate.\n" + ANEW
+            )
+        self._underway = self._writer.submit(self._write, arrays, position)
+
+    def _write(self, arrays: Arrays, position: Position) -> None:
+        record = dict(zip(formats.POSITION_KEYS, position, strict=True))
+        items = {
+            formats.STATE: ocp.args.PyTreeSave(arrays),
+            formats.POSITION: ocp.args.JsonSave({"format_version": formats.VERSION, **record}),
+        }
+        ends = [at.number for at in (*positions(self.directory), position) if at.ended]
+        also_kept = ends[-1:] if self._keep_task_end else []
+        try:
+            _remove_unfinished(self.directory)
+            with _on_disk(self.directory) as local:
+                with _manager(local, self.settings.keep, also_kept) as manager:
+                    manager.save(position.number, args=ocp.args.Composite(**items), force=True)
+                # Orbax has no checksums, and would restore a flipped bit.
+                folder = local / str(position.number)
+                files = [f for f in (folder / formats.STATE).rglob("*") if f.is_file()]
+                sums = {str(f.relative_to(folder)): storage.checksum(f) for f in sorted(files)}
+                storage.write_bytes(folder / _RECORD, storage.to_json({**record, "files": sums}))
+        except Exception as error:  # Orbax passes a full disk on as a ValueError.
+            reason, remedy = first_line(error), "Once that is put right"
+            place = tempfile.gettempdir() if paths.is_remote(self.directory) else self.directory
+            with contextlib.suppress(OSError):
+                # Besides the arrays, Orbax writes a dozen small files.
+                if shutil.disk_usage(place).free < sum(a.nbytes for a in arrays.values()) + 2**17:
+                    reason, remedy = "the disk is full", "Once there is room"
+                _remove_unfinished(self.directory)
+            raise UserError(
+                f"Cannot write {self.directory / str(position.number)}: {reason}.\nThe earlier "
+                f"checkpoints are intact. {remedy}, the same command goes on from the last of them."
+            ) from error
+
+    def _newest_whole(self) -> Position | None:
+        damaged: dict[Path, str] = {}
+        for number in reversed(numbers(self.directory)):
+            position, sums = _record(folder := self.directory / str(number))
+            wrong = (name for name in sums if storage.checksum(folder / name) != sums[name])
+            if fault := next(wrong, None) if position else _RECORD:
+                damaged[folder] = fault
+                continue
+            for each, fault in damaged.items():
+                log.warning("%s is damaged (%s), so the run goes on from %s.", each, fault, folder)
+                storage.remove(each)
+            return position
+        if damaged:
+            raise UserError(
+                f"Every checkpoint is damaged: {some(f / n for f, n in damaged.items())}.\n"
+                "Restore one from a copy, or start a new run with encoder.init_from set to one of "
+                "this run's encoders."
+            )
+        return None
+
+    def _read(self, number: int) -> Arrays:
+        items = ocp.args.Composite(**{formats.STATE: ocp.args.PyTreeRestore()})
+        with _on_disk(self.directory, fetch=number) as local, _manager(local) as manager:
+            return manager.restore(number, args=items)[formats.STATE]
+
+
+def numbers(directory: Path) -> list[int]:
+    found = sorted(int(name) for name in storage.names(directory) if name.isdecimal())
+    if paths.is_remote(directory):  # An upload may have been cut short.
+        return [number for number in found if (directory / str(number) / _RECORD).exists()]
+    return found
+
+
+def positions(directory: Path) -> list[Position]:
+    return [at for number in numbers(directory) if (at := _record(directory / str(number))[0])]
+
+
+def _record(folder: Path) -> tuple[Position | None, dict[str, int]]:
+    """The position, or None where that is damaged, and each file's checksum."""
+    with contextlib.suppress(FileNotFoundError, storage.DamagedError, KeyError, TypeError):
+        record = storage.from_json((folder / _RECORD).read_bytes(), folder)
+        position = Position(*(record[key] for key in formats.POSITION_KEYS))
+        if str(position.number) == folder.name:
+            return position, record.get("files", {})
+    return None, {}
+
+
+def _remove_unfinished(directory: Path) -> None:
+    """What a killed or failed save has left, by Orbax or by the first release."""
+    for name in storage.names(directory):
+        if ocp.utils.TMP_DIR_SUFFIX in name or name == ".partial":
+            storage.remove(directory / name)
+
+
+def _manager(directory: Path, keep: int = 1, also: Sequence[int] = ()) -> ocp.CheckpointManager:
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler()))
+    state = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=types)
+    position = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+    kept = [policies.LatestN(keep), policies.CustomSteps(also)]
+    options = ocp.CheckpointManagerOptions(
+        preservation_policy=policies.AnyPreservationPolicy(kept),
+        create=False,
+        enable_async_checkpointing=False,  # Our thread also adds the checksums, and uploads.
+        multiprocessing_options=alone,
+    )
+    handlers = {formats.STATE: state, formats.POSITION: position}
+    return ocp.CheckpointManager(directory, options=options, item_handlers=handlers)
+
+
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Raises a failure only once every array's write has ended.
+
+    Orbax raises at the first and abandons the rest. They go on, print tracebacks, and make their
+    folder again after it is removed.
+    """
+
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> Any:
+        writes = []
+        for i in range(len(values)):
+            writes += await super().serialize([values[i]], [infos[i]], args and [args[i]])
+        with contextlib.ExitStack() as ending:
+            for write in writes:
+                ending.callback(write.result)
+        return []
+
+
+@contextlib.contextmanager
+def _on_disk(directory: Path, fetch: int | None = None) -> Iterator[Path]:
+    """The folder for Orbax to work in. What it adds or removes there is done to a bucket too.
+
+    Orbax would reach a bucket by two clients of its own, which we cannot test without Google.
+    """
+    if not paths.is_remote(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        yield directory.resolve()
+        return
+    with tempfile.TemporaryDirectory() as name:
+        local, before = Path(name), list(map(str, numbers(directory)))
+        for number in before:
+            (local / number).mkdir()
+        if fetch is not None:
+            files = _record(directory / str(fetch))[1]
+            storage.copy_files(files, directory / str(fetch), local / str(fetch))
+        yield local
+        for number in (after := set(storage.names(local))) - set(before):
+            storage.remove(directory / number)
+            files = _record(local / number)[1]
+            storage.copy_files([*files, _RECORD], local / number, directory / number)
+        for number in set(filter(str.isdecimal, storage.names(directory))) - after:
+            storage.remove(directory / number)
+
+
+def _packed(arrays: Arrays) -> bytes:
+    np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
+    return content.getvalue()

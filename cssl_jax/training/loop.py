@@ -1,0 +1,133 @@
+"""One task's loop: batches, steps, logs and checkpoints."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from cssl_jax.data.batch import Batch
+from cssl_jax.data.loader import Loader, steps_per_epoch
+from cssl_jax.fields import Count, Natural, Plural
+from cssl_jax.ops import parallel
+from cssl_jax.system import signals
+from cssl_jax.training.checkpoints import Checkpoints, Position
+from cssl_jax.training.monitor import DivergenceCheck, Monitor
+from cssl_jax.training.state import TrainState
+from cssl_jax.training.step import TrainStep
+
+_STEPS_AHEAD = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    epochs: Natural = 500  # Per task. With 0 the starting encoder is only scored.
+    batch_size: Plural = 256  # Over all devices.
+    log_every_steps: Count = 20
+    precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    rematerialize: bool = False
+    fused_attention: bool = False
+    profile_steps: Natural = 0
+    protect_start: bool = False  # Whether `encoder.init_from` counts as an earlier task.
+
+    @property
+    def applied_precision(self) -> Literal["float32", "bfloat16"]:
+        if self.precision != "auto":
+            return self.precision
+        return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+    def steps(self, images: int) -> int:
+        return self.epochs * steps_per_epoch(images, self.batch_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    train_step: TrainStep
+    settings: TrainSettings
+    loader: Loader
+    monitor: Monitor
+    checkpoints: Checkpoints | None = None
+    rate_key: str = "optimizer"  # The config's section that holds the learning rate.
+    _stop: signals.Stop = dataclasses.field(default_factory=signals.Stop)
+
+    def saving_on_signal(self) -> contextlib.AbstractContextManager[None]:
+        """Puts SIGTERM and Ctrl-C off until the step reached, or the task's end, is saved."""
+        return signals.deferred(self._stop)
+
+    def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
+        per_epoch = steps_per_epoch(len(images), self.settings.batch_size)
+        steps, classes = self.settings.steps(len(images)), self.loader.classes(images)
+        begun = self.train_step.begin_task(state, index, steps, per_epoch, classes)
+        if self.checkpoints and len({jax.tree.structure(each) for each in (state, begun)}) > 1:
+            self.train_step.release_compiled()  # Or a state that grows would leave one per task.
+        return begun
+
+    def train(self, state: TrainState, images: np.ndarray) -> TrainState:
+        """From the state's step to the task's last."""
+        steps = range(int(state.step), int(state.steps))
+        with contextlib.closing(self._batches(state, images, steps)) as batches:
+            state = self._steps(state, batches)
+        if int(state.step) < steps.stop:
+            self._save_and_wait(state, ended=False)
+            raise signals.Interrupted
+        return state
+
+    def end(self, state: TrainState, images: np.ndarray) -> TrainState:
+        one_epoch = range(int(state.steps_per_epoch))
+        ended = self.train_step.end_task(state, lambda: self._batches(state, images, one_epoch))
+        self._save_and_wait(ended, ended=True)
+        return ended
+
+    def _batches(self, state: TrainState, images: np.ndarray, steps: range) -> Generator[Batch]:
+        seeds = int(state.seed), int(state.task)
+        return self.loader.shuffled(images, self.settings.batch_size, seeds, steps)
+
+    def _steps(self, state: TrainState, batches: Iterable[Batch]) -> TrainState:
+        last, settings, checkpoints = int(state.steps), self.settings, self.checkpoints
+        check = DivergenceCheck(int(state.task), self.rate_key)
+        underway: collections.deque = collections.deque()
+        batches = self.monitor.timed(batches, settings.batch_size, settings.profile_steps)
+        for step, batch in enumerate(batches, start=int(state.step) + 1):
+            state, check.unread[step] = self.train_step.compiled(state, batch)
+            # The hosts must stop and save at one step, so each acts on the votes of them all.
+            vote = [self._stop.number, bool(checkpoints and checkpoints.time_is_up())]
+            underway.append((check.unread[step]["loss"], self._vote(vote)))
+            stops = is_time = 0
+            # The device always has steps waiting, but so few that the progress bar is true.
+            if len(underway) > _STEPS_AHEAD:
+                stops, is_time = np.asarray(jax.block_until_ready(underway.popleft())[1])
+            self.monitor.advance()
+
+            # Only these steps wait for the device to catch up.
+            logs = step % settings.log_every_steps == 0 or step in (1, last)
+            saves = checkpoints and (is_time or step % checkpoints.settings.every_steps == 0)
+            if logs or saves or stops or check.is_full:
+                metrics = check.read()
+            if logs:
+                self.monitor.record_step(metrics)
+            if stops:
+                self._stop.number = int(stops)
+                break
+            if saves and step < last:
+                self._save(state, ended=False)
+        return state
+
+    @functools.cached_property
+    def _vote(self) -> Callable[[list[int]], Any]:
+        return parallel.highest_of_hosts() if self.checkpoints else np.array
+
+    def _save(self, state: TrainState, ended: bool) -> None:
+        assert self.checkpoints
+        self.monitor.flush()
+        self.checkpoints.save(state, Position(int(state.task), self.monitor.run_step, ended))
+
+    def _save_and_wait(self, state: TrainState, ended: bool) -> None:
+        assert self.checkpoints
+        self._save(state, ended)
+        self.checkpoints.wait()
+        stop = self._stop  # A signal to any host in the meantime stops them all.
+        stop.number = int(np.asarray(self._vote([stop.number, 0]))[0]) or stop.number

@@ -1,0 +1,120 @@
+"""What is watched while a task trains: progress, throughput, divergence and collapse."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Self, TypeVar
+
+import jax
+from jax import Array
+
+from cssl_jax.errors import ANEW, UserError
+from cssl_jax.system import console, formats, hosts
+from cssl_jax.training.metrics_log import MetricsLog
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+COLLAPSED = 0.01  # A spread below this is a collapse.
+_MOST_UNREAD = 100
+_WARM_STEPS = 3  # A trace starts after these, so that it shows no compilation.
+
+
+class Monitor:
+    """Shows the progress over all tasks, and logs metrics in the run's `directory`, if given."""
+
+    def __init__(self, run_step: int, run_steps: int, directory: Path | None = None) -> None:
+        self.run_step, self._directory = run_step, directory if hosts.is_first() else None
+        self._log = self._directory and MetricsLog(self._directory, run_step)
+        self._bar = console.ProgressBar("", run_steps, run_step, delay=0)
+        self._since, self._waited, self._images = time.perf_counter(), 0.0, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+        if self._log:
+            self._log.close()
+
+    def describe(self, activity: str) -> None:
+        self._bar.describe(activity)
+
+    def advance(self) -> None:
+        self.run_step += 1
+        self._bar.advance()
+
+    def timed(self, batches: Iterable[T], batch_size: int, profile_steps: int) -> Iterator[T]:
+        """The batches, counted for the throughput. The profiler traces `profile_steps` of them."""
+        self._since = asked = time.perf_counter()
+        with contextlib.ExitStack() as tracing:
+            for i, batch in enumerate(batches):
+                self._waited += time.perf_counter() - asked
+                self._images += batch_size
+                if i == _WARM_STEPS and profile_steps and self._directory:
+                    folder = self._directory / formats.TENSORBOARD
+                    tracing.enter_context(jax.profiler.trace(str(folder)))
+                if i == _WARM_STEPS + profile_steps:
+                    tracing.close()
+                yield batch
+                asked = time.perf_counter()
+
+    def record_step(self, metrics: Mapping[str, float]) -> None:
+        """With the throughput since the last call. The device must have caught up."""
+        seconds = time.perf_counter() - self._since
+        rate, waiting = self._images / seconds, self._waited / seconds
+        self._since, self._waited, self._images = self._since + seconds, 0.0, 0
+        self.record({**metrics, "speed/images_per_second": rate, "speed/waiting_for_data": waiting})
+        self._bar.note = (
+            f", loss {metrics['loss']:.3f}, {rate:,.0f} images/s, {waiting:.0%} waiting for data"
+        )
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        if self._log:
+            self._log.add(self.run_step, metrics)
+
+    def flush(self) -> None:
+        if self._log:
+            self._log.flush()
+
+
+class DivergenceCheck:
+    """Checks every step's metrics, but reads many steps' from the device at a time."""
+
+    def __init__(self, task: int, rate_key: str) -> None:
+        self._task, self._rate_key, self._has_warned = task, rate_key, False
+        self.unread: dict[int, dict[str, Array]] = {}  # By step.
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.unread) >= _MOST_UNREAD
+
+    def read(self) -> dict[str, float]:
+        """Waits for the steps so far, checks each, and returns the last one's metrics."""
+        steps, self.unread = jax.device_get(self.unread), {}
+        for step, metrics in steps.items():
+            values = {name: float(value) for name, value in metrics.items()}
+            when = f"at step {step} of task {self._task}"
+            if broken := [name for name, value in values.items() if not math.isfinite(value)]:
+                # A term is the cause of a broken sum, and usually of a broken gradient.
+                name = next((each for each in broken if each.startswith("loss/")), broken[0])
+                raise UserError(
+                    f"Training diverged: {name} is {values[name]} {when}. Nothing from then on is "
+                    f"saved.\nTry again with a lower {self._rate_key}.learning_rate, or a lower "
+                    f"weight of that term.\n{ANEW}"
+                )
+        if values.get("spread", 1) < COLLAPSED and not self._has_warned:
+            warn_of_collapse(when, values["spread"])
+            self._has_warned = True
+        return values
+
+
+def warn_of_collapse(when: str, spread: float) -> None:
+    log.warning(
+        "The features have collapsed: %s their spread is %.2g, so all images look alike to the "
+        "model. If it stays so, check the images, or lower optimizer.learning_rate.",
+        *(when, spread),
+    )

@@ -1,0 +1,91 @@
+"""LARS, AdamW and their schedule. The rate is an argument, so that tasks share a compiled step."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from cssl_jax.fields import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Probability
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    name: Literal["lars", "adamw"] = "lars"
+    learning_rate: Positive = 0.4
+    base_batch_size: Count = 256
+    warmup_epochs: NonNegative = 10.0
+    warmup_from: NonNegative = 0.003
+    weight_decay: NonNegative = 1e-4
+    clip_norm: NonNegative = 0.0  # Of the whole gradient; 0 for no clipping.
+    layer_decay: Fraction = 1.0
+    freeze_lowest: Natural = 0  # Blocks of the encoder, wherever there is a past to keep.
+    freeze_deepest: Natural = 0
+    momentum: Probability = 0.9
+    lars_eta: Positive = 0.02
+    lars_skips_bias_and_norm: bool = True
+    adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+
+    def peak_rate(self, batch_size: int) -> float:
+        return self.learning_rate * batch_size / self.base_batch_size
+
+    def rate(self, batch_size: int, step: Array, steps: Array, steps_per_epoch: Array) -> Array:
+        """A linear warm-up to the peak rate, then a cosine that reaches 0 at the task's end."""
+        peak = self.peak_rate(batch_size)
+        warmup = self.warmup_epochs * steps_per_epoch.astype(float)
+        rising = self.warmup_from + (peak - self.warmup_from) * step / jnp.maximum(warmup, 1)
+        angle = jnp.pi * (step - warmup) / jnp.maximum(steps - warmup, 1)
+        return jnp.where(step < warmup, rising, peak * (1 + jnp.cos(angle)) / 2)
+
+    def layer_factor(self, encoder: nn.Module, layer: str) -> float:
+        """Each level below the heads multiplies the rate by `layer_decay` once more."""
+        return self.layer_decay ** (len(encoder.blocks) + 1 - encoder.levels.get(layer, 0))
+
+    def frozen_layers(self, encoder: nn.Module) -> tuple[str, ...]:
+        levels = range(1, len(encoder.blocks) + 1)
+        frozen = [*levels[: self.freeze_lowest], *levels[::-1][: self.freeze_deepest]]
+        return tuple(name for name, level in encoder.levels.items() if level in frozen)
+
+    def chain(self, rates: Any = None) -> optax.GradientTransformation:
+        """The optimiser at a learning rate for each tensor. Its `init` needs none."""
+        links = [optax.clip_by_global_norm(self.clip_norm)] if self.clip_norm else []
+        if self.name == "lars":
+            lars = optax.stateless(lambda g, w: jax.tree.map(self._lars, g, w, rates))
+            links += [lars, optax.trace(self.momentum)]
+        else:
+            decay = optax.add_decayed_weights(self.weight_decay, mask=_is_kernel)
+            links += [optax.scale_by_adam(*self.adam_betas), decay]
+        descend = optax.stateless(lambda v, _: jax.tree.map(_descend, v, rates))
+        return optax.chain(*links, descend)
+
+    def _lars(self, g: Array, w: Array, rate: Array) -> Array:
+        """LARS (You et al., 2017) in the clipped form of the AugNeg code, unlike `optax.lars`.
+
+        Where both norms are positive the direction is q (g + wd w), with
+        q = min(η ‖w‖ / (‖g‖ + wd ‖w‖ + 1e-8) / lr, 1). Otherwise it is g.
+        """
+        if self.lars_skips_bias_and_norm and w.ndim == 1:
+            return g
+        w_norm, g_norm = jnp.linalg.norm(w), jnp.linalg.norm(g)
+        trust = self.lars_eta * w_norm / (g_norm + self.weight_decay * w_norm + 1e-8)
+        q = jnp.minimum(trust / rate, 1).astype(g.dtype)
+        return jnp.where((w_norm > 0) & (g_norm > 0), q * (g + self.weight_decay * w), g)
+
+
+def freeze(layers: Sequence[str], old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The parts `new`, but with these layers of the encoder from `old`."""
+    kept = {name: old["encoder"][name] for name in layers if name in new["encoder"]}
+    return {**new, "encoder": {**new["encoder"], **kept}}
+
+
+def _descend(velocity: Array, rate: Array) -> Array:
+    return (-rate * velocity).astype(velocity.dtype)
+
+
+def _is_kernel(params: Any) -> Any:
+    """AdamW's decay spares biases, norms, positions, tokens and adapters."""
+    return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)

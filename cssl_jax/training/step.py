@@ -1,0 +1,211 @@
+"""The pure training step that joins an objective and a strategy, and a task's start and end."""
+
+import dataclasses
+import functools
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.core import FrozenDict
+from jax import Array
+
+from cssl_jax.data.augment.views import Views
+from cssl_jax.data.batch import Batch
+from cssl_jax.errors import UserError
+from cssl_jax.models.model import Model
+from cssl_jax.objectives.base import Forward, Objective, TaskEnd
+from cssl_jax.ops import losses, parallel
+from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskStart
+from cssl_jax.training.optimizers import Optimizer, freeze
+from cssl_jax.training.state import TrainState, require_storable
+
+Params = dict[str, Any]
+
+# What a random key is for. Changing a number changes the weights that a seed gives.
+_BEGIN, _AUGMENT, _PREPARE, _LOSS, _UPDATE, _END, _HEAD, _OBJECTIVE = range(8)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainStep:
+    encoder: nn.Module
+    objective: Objective
+    strategy: Strategy
+    optimizer: Optimizer
+    views: Views
+    in_bfloat16: bool = False
+    protects_start: bool = False  # Whether the starting weights count as an earlier task's.
+
+    def init(self, seed: int, start: Model | None = None) -> TrainState:
+        """The state before any task, with the encoder `start` or a random one."""
+        encoder_key, heads_key, objective_key = jax.random.split(jax.random.key(seed), 3)
+        model = start or Model().add("encoder", self.encoder, encoder_key)
+        model = model.replace(
+            modules=FrozenDict(encoder=self.encoder), in_bfloat16=self.in_bfloat16
+        )
+        for i, (name, head) in enumerate(self.objective.heads(self.encoder).items()):
+            model = model.add(name, head, jax.random.fold_in(heads_key, i))
+        objective = self.objective.init(objective_key, model)
+        zero = jnp.int32(0)
+        return TrainState(model, (), objective, None, jnp.int32(seed), zero, zero, zero, zero)
+
+    def begin_task(
+        self, state: TrainState, index: int, steps: int, per_epoch: int, classes: Sequence[int] = ()
+    ) -> TrainState:
+        """The state for a task's first step: the optimiser and its schedule start afresh."""
+        has_past = index > 0 or self.protects_start
+        state = jax.device_get(state).replace(
+            task=jnp.int32(index),
+            step=jnp.int32(0),
+            steps=jnp.int32(steps),
+            steps_per_epoch=jnp.int32(per_epoch),
+            frozen=self.optimizer.frozen_layers(self.encoder) if has_past else (),
+        )
+        model, objective = self.objective.begin_task(
+            state.objective, state.model, np.array(classes), state.key(_HEAD)
+        )
+        like, key = self.views.batch_like(), state.key(_BEGIN)
+        start = TaskStart(index, model, state.strategy, self.objective, like, key, has_past)
+        model, strategy = self.strategy.begin_task(start)
+        state = state.replace(model=model, objective=objective, strategy=strategy)
+        require_storable(state)
+        if self.objective.takes_gradient:
+            state = state.replace(opt_state=self.optimizer.chain().init(model.params))
+        # A copy: the step donates its state, so a teacher must not share its student's arrays.
+        return jax.tree.map(np.array, state)
+
+    def end_task(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
+        """Runs the hooks of a task's end. `batches` gives one pass over the task's images."""
+
+        def gradients(state: TrainState) -> Iterator[Params]:
+            for i, batch in enumerate(batches()):
+                yield self._objective_gradient(state.replace(step=np.int32(i)), batch)
+
+        return self._end_task(state, gradients)
+
+    def state_like(self, classes: Sequence[Sequence[int]], ended: bool) -> TrainState:
+        """A state to restore into, as it is in or after the last of the tasks with `classes`."""
+        state = self.init(0)
+        for index, own in enumerate(classes):
+            state = self.begin_task(state, index, 1, 1, own)
+            if index < len(classes) - 1 or ended:
+                state = self._end_task(state, lambda state: iter([state.model.params]))
+        return state
+
+    @functools.cached_property
+    def compiled(self) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, Array]]]:
+        """`augment` and `apply` on a global batch. The state passed in cannot be used again."""
+        return parallel.across_devices(
+            lambda state, batch: self.apply(state, self.augment(state, batch)), donate=True
+        )
+
+    def release_compiled(self) -> None:
+        vars(self).pop("compiled", None)
+        gc.collect()
+
+    def augment(self, state: TrainState, batch: Batch) -> Batch:
+        return self.views.augment(batch, state.key(_AUGMENT))
+
+    def apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
+        """The next state and the metrics to log, from one device's shard of an augmented batch."""
+        batch = self.strategy.prepare(Step(*self._context(state, batch, _PREPARE)))
+        params, opt_state = state.model.params, state.opt_state
+        gradient = updates = zeros = optax.tree.zeros_like(params)
+        rate, metrics = jnp.zeros(()), dict[str, Array]()
+        if self.objective.takes_gradient:
+            gradient, forward = self.gradient(state, batch)
+            gradient = freeze(state.frozen, zeros, gradient)
+            rate, rates = self._rates(state, parallel.global_size(len(batch.labels)))
+            updates, opt_state = self.optimizer.chain(rates).update(gradient, opt_state, params)
+            updates = freeze(state.frozen, zeros, updates)
+            metrics = {f"gradient/{part}": optax.tree.norm(own) for part, own in gradient.items()}
+            metrics["learning_rate"] = rate
+        else:
+            _, forward = self._loss(params, state, batch)
+        model = forward.model.replace(
+            params=optax.apply_updates(params, updates),
+            batch_stats=freeze(state.frozen, state.model.batch_stats, forward.model.batch_stats),
+        )
+
+        progress = state.step.astype(float) / state.steps
+        step = StepUpdate(*self._context(state, batch, _UPDATE), forward, gradient, updates, rate)
+        state = state.replace(
+            model=model,
+            opt_state=opt_state,
+            objective=self.objective.update(state.objective, forward, model, progress),
+            strategy=self.strategy.update(step),
+            step=state.step + 1,
+        )
+        return state, metrics | _forward_metrics(forward)
+
+    def gradient(self, state: TrainState, batch: Batch) -> tuple[Params, Forward]:
+        """The gradient of the whole loss on the global batch, and the pass that gave it."""
+        gradient, forward = jax.grad(self._loss, has_aux=True)(state.model.params, state, batch)
+        return parallel.mean(gradient), forward
+
+    def _loss(self, params: Params, state: TrainState, batch: Batch) -> tuple[Array, Forward]:
+        model = state.model.replace(params=params)
+        forward = self.objective.loss(model, state.objective, batch, state.key(_OBJECTIVE))
+        forward = self.strategy.loss(StepLoss(*self._context(state, batch, _LOSS), forward))
+        return _total(forward.terms), forward
+
+    def _end_task(self, state: TrainState, gradients: Callable[[TrainState], Any]) -> TrainState:
+        def context(own: Any) -> TaskEnd:
+            return TaskEnd(state.model, own, functools.partial(gradients, state), int(state.task))
+
+        match self.objective.end_task(context(state.objective)):
+            case Model() as model, objective:
+                state = state.replace(model=model, objective=objective)
+            case _:
+                raise UserError("An objective's end_task must return the model and the state.")
+        if not isinstance(model := self.strategy.model_after_task(context(state.strategy)), Model):
+            raise UserError("model_after_task must return a model: task.model.replace(params=...).")
+        state = state.replace(model=model)
+        state = state.replace(strategy=self.strategy.end_task(context(state.strategy)))
+        require_storable(state)
+        return state
+
+    @functools.cached_property
+    def _objective_gradient(self) -> Callable[[TrainState, Batch], Params]:
+        plain = dataclasses.replace(self, strategy=Strategy())
+
+        def gradient(state: TrainState, batch: Batch) -> Params:
+            return plain.gradient(state, self.views.augment(batch, state.key(_END)))[0]
+
+        return parallel.across_devices(gradient)
+
+    def _context(
+        self, state: TrainState, batch: Batch, purpose: int
+    ) -> tuple[Batch, Any, Objective, Array, Callable[[Batch, Array], Batch]]:
+        return batch, state.strategy, self.objective, state.key(purpose), self.views.augment
+
+    def _rates(self, state: TrainState, batch_size: int) -> tuple[Array, Params]:
+        """The scheduled learning rate, and the rate of each tensor."""
+        rate = self.optimizer.rate(batch_size, state.step, state.steps, state.steps_per_epoch)
+        peak, constant = self.optimizer.peak_rate(batch_size), self.objective.constant_rate_parts
+        params = state.model.params
+        by_part: Params = {name: peak if name in constant else rate for name in params}
+        by_part["encoder"] = {
+            name: rate * self.optimizer.layer_factor(self.encoder, name)
+            for name in params["encoder"]
+        }
+        return rate, jax.tree.broadcast(by_part, params)
+
+
+def _total(terms: dict[str, Array]) -> Array:
+    return jnp.sum(jnp.stack(list(terms.values()))) if terms else jnp.zeros(())
+
+
+def _forward_metrics(forward: Forward) -> dict[str, Array]:
+    """The loss, its terms, and the root of the total variance of the first view's unit vectors."""
+    terms = {f"loss/{name}": value for name, value in parallel.mean(forward.terms).items()}
+    metrics = {"loss": _total(terms), **terms}
+    if (outputs := forward.outputs.get("embeddings", forward.outputs.get("features"))) is not None:
+        rows = losses.l2_normalize(outputs[0])
+        rows -= parallel.mean(rows.mean(axis=0))
+        metrics["spread"] = jnp.sqrt(parallel.mean(jnp.sum(rows**2, axis=-1).mean()))
+    return metrics

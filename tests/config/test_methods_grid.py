@@ -1,0 +1,161 @@
+"""Every pair of objective and strategy, and every shipped config at its real size."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import cssl_jax
+from cssl_jax.config import files, keys, names, plan
+from cssl_jax.errors import UserError
+
+REFUSED = {
+    **{
+        f"{objective},lump": "a mixture of two images has no label"
+        for objective in ("supcon", "supervised")
+    },
+    **{
+        f"{objective},{strategy}": "needs two views' embeddings"
+        for objective in ("supervised", "simmim", "mae")
+        for strategy in ("cassle", "augneg")
+    },
+    "mae,glad": "the objective drops the patches",
+}
+PAIRS = [",".join(pair) for pair in itertools.product(names.OBJECTIVES, names.STRATEGIES)]
+PERMITTED = [pair for pair in PAIRS if pair not in REFUSED]
+# Each objective and each strategy at least once. The command's own tests run moco,augneg.
+COVERING = [
+    *("moco,ewc", "simclr,finetune", "supcon,der", "byol,lump", "simsiam,si", "barlow,augneg"),
+    *("vicreg,cassle", "supervised,less_forget", "simmim,pfr", "simmim,glad", "mae,der"),
+]
+QUICK_CONFIGS = ("demo", "folder")
+
+
+def trace_second_task(train_step, batch_size):
+    """Checks that a step keeps the state's structure, as a loop over one compiled step needs."""
+    batch = train_step.views.batch_like(batch_size)
+    step = jax.vmap(
+        lambda state, batch: train_step.apply(state, train_step.augment(state, batch)),
+        in_axes=(None, 0),
+        axis_name="devices",
+    )
+    state = train_step.state_like([tiny.CLASSES] * 2, ended=False)
+    after, metrics = jax.eval_shape(step, state, jax.tree.map(lambda x: x[None], batch))
+    before = jax.tree.map(lambda x: (x.shape, x.dtype), state)
+    assert jax.tree.map(lambda x: (x.shape[1:], x.dtype), after) == before
+    assert metrics["loss"].shape == (1,)
+
+
+@pytest.mark.parametrize("methods", [pair for pair in PERMITTED if "joint" not in pair])
+def test_every_permitted_pair_traces(methods):
+    trace_second_task(tiny.train_step(methods), 8)
+
+
+@pytest.mark.parametrize(("methods", "reason"), REFUSED.items())
+def test_every_other_pair_is_refused(methods, reason):
+    with pytest.raises(UserError, match=reason):
+        tiny.train_step(methods)
+
+
+@pytest.mark.parametrize(
+    ("methods", "changes", "words"),
+    [
+        ("supervised,glad", {"encoder.name": "resnet18"}, "must be a ViT or Swin"),
+        ("simmim,finetune", {"encoder.name": "resnet18"}, "must be a ViT or Swin"),
+        ("mae,finetune", {"encoder.name": "resnet18"}, "only a ViT allows"),
+        ("mae,finetune", tiny.SWIN, "only a ViT allows"),
+        ("mae,finetune", {"objective.mask_ratio": 0.99}, "some of its 16 squares, but not all"),
+        ("simmim,finetune", {"objective.mask_size": 3}, "must divide the image size"),
+        ("mae,finetune", {"data.image_size": 9}, "multiple of encoder.patch_size"),
+        ("mae,finetune", {"evaluation.image_size": 9}, "multiple of encoder.patch_size"),
+        ("mae,finetune", {"encoder.heads": 4}, "multiple of encoder.heads"),
+        ("simmim,finetune", tiny.SWIN | {"encoder.window": 3}, "multiple of encoder.window"),
+        ("mae,finetune", {"optimizer.freeze_lowest": 3}, "the encoder has 2 blocks"),
+        ("mae,finetune", {"evaluation.methods": "head"}, "Only a supervised run has heads"),
+        ("mae,finetune", {"evaluation.adapters_from": 0}, "Only a glad run has adapters"),
+        ("supervised,glad", {"evaluation.image_size": 16}, "Adapters fit only the size"),
+        ("moco,augneg", {"evaluation.methods": "attention"}, "resnet18 has no attention"),
+    ],
+)
+def test_settings_that_do_not_go_together(methods, changes, words):
+    with pytest.raises(UserError, match=words):
+        tiny.train_step(methods, changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("methods", "encoder"), [("moco,augneg", tiny.VIT), ("byol,cassle", tiny.SWIN)]
+)
+def test_two_view_methods_run_on_transformers(methods, encoder, photos, command, tmp_path):
+    command(*tiny.flags(photos, tmp_path, methods, encoder))
+    assert tiny.results(tmp_path)["evaluations"]["linear"]["final"] > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("methods", COVERING)
+def test_a_covering_subset_trains_through_two_tasks(methods):
+    train_step = tiny.train_step(methods)
+    state = train_step.init(0)
+    for task in range(2):
+        state = train_step.begin_task(state, task, 2, 1, tiny.CLASSES)
+        before = tiny.flat(state.model.params["encoder"])
+        for step in range(2):
+            state, metrics = train_step.compiled(state, tiny.plain_batch(2 * task + step))
+        state = train_step.end_task(state, lambda: [tiny.plain_batch(9)])
+        assert np.isfinite(tiny.flat((state, metrics))).all()
+        assert (tiny.flat(state.model.params["encoder"]) != before).mean() > 0.9
+        # A checkpoint of this state must find its place when a run resumes.
+        assert jax.tree.structure(state) == jax.tree.structure(
+            train_step.state_like([tiny.CLASSES] * (task + 1), True)
+        )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK_CONFIGS))
+        for name in files.shipped()
+    ],
+)
+def test_every_shipped_config_traces_at_its_real_size(name):
+    resolved = plan.resolve(cssl_jax.load_config(name))
+    trace_second_task(resolved.train_step, resolved.train.batch_size)
+
+
+TWO_VIEW = [name for name, cls in names.OBJECTIVES.items() if cls.views == 2]
+RECIPES = [
+    *(f"{name}:{each},augneg" for name in ("cifar100", "domainnet") for each in TWO_VIEW),
+    *(f"imagenet_split:{each}" for each in ("supervised,der", "simsiam,si", "mae,lump")),
+    *(f"demo:{each},finetune" for each in names.OBJECTIVES),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_traces_at_its_real_size(name):
+    resolved = plan.resolve(cssl_jax.load_config(name))
+    trace_second_task(resolved.train_step, resolved.train.batch_size)
+
+
+def test_an_encoders_name_brings_its_own_sizes():
+    config = cssl_jax.load_config("folder")
+    keys.override(config, {"encoder.width": "32", "encoder.name": "resnet34"})
+    encoder = plan.resolve(config).train_step.encoder
+    assert (encoder.depths, encoder.width) == ((3, 4, 6, 3), 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "distill", "negative"),
+    [
+        ("cifar100:byol,augneg", 1, 0.5),
+        ("imagenet100:byol,augneg", 1, 1),
+        ("domainnet:vicreg,augneg", 25, 8),
+        ("imagenet_split:vicreg,augneg", 25, 23),
+        ("cifar100_split:simsiam,augneg", 1, 0.5),
+    ],
+)
+def test_the_teachers_weights_come_with_the_objective(name, distill, negative):
+    strategy = cssl_jax.load_config(name).strategy
+    assert (strategy.distill_weight, strategy.negative_weight) == (distill, negative)

@@ -1,0 +1,148 @@
+"""The probes against scikit-learn, and the summaries against sums done by hand."""
+
+import dataclasses
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import tiny
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import StandardScaler
+
+from cssl_jax.config import plan
+from cssl_jax.data.loader import Loader
+from cssl_jax.data.sources import readers
+from cssl_jax.data.sources.public import digits
+from cssl_jax.evaluation import features, knn, linear, metrics
+from cssl_jax.evaluation.evaluator import Evaluator
+from cssl_jax.evaluation.metrics import accuracy
+from cssl_jax.evaluation.paper_probe import PaperProbe
+from cssl_jax.models.heads import MLP
+from cssl_jax.models.model import Model
+
+
+@pytest.fixture(scope="module")
+def problem():
+    """Random ReLU features of real digits: 1,000 to learn from, and 4,000 to score."""
+    data = digits.read()
+    pixels = np.stack([data.read(i, 14).pixels[..., 0].ravel() for i in range(5000)]) / 255
+    x = np.maximum(pixels @ np.random.default_rng(0).normal(size=(196, 128)), 0).astype(np.float32)
+    return x[::5], data.labels[::5], np.delete(x, np.s_[::5], 0), np.delete(data.labels, np.s_[::5])
+
+
+@pytest.fixture(scope="module")
+def tuned_accuracy(problem):
+    train, labels, test, truth = problem
+    scaler = StandardScaler().fit(train)
+    search = GridSearchCV(LogisticRegression(max_iter=500), {"C": np.logspace(-2, 1, 7)}, cv=3)
+    return 100 * search.fit(scaler.transform(train), labels).score(scaler.transform(test), truth)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-6, 1e6, np.logspace(-4, 4, 128, dtype=np.float32)])
+def test_the_linear_probe_is_within_a_point_of_scikit_learn(scale, problem, tuned_accuracy):
+    train, labels, test, truth = problem
+    guesses = linear.classify((train + 30) * scale, labels, (test + 30) * scale)
+    assert 80 < tuned_accuracy < 95
+    assert accuracy(guesses, truth, top=1) == pytest.approx(tuned_accuracy, abs=1)
+
+
+def test_other_test_images_have_no_say_in_a_guess(problem):
+    train, labels, test, _ = problem
+    together = linear.classify(train, labels, np.concatenate([test[:50], 100 * test[50:]]))
+    np.testing.assert_array_equal(together[:50], linear.classify(train, labels, test[:50]))
+
+
+def test_the_linear_probe_copes_with_dead_features_and_one_image_per_class():
+    train = np.array([[0, 0, 5], [1, 0, 5], [0, 1, 5]], np.float32)
+    assert linear.classify(train, np.array([7, 3, 9]), train)[:, 0].tolist() == [7, 3, 9]
+
+
+def test_knn_votes_as_scikit_learn_does_across_blocks(problem, monkeypatch):
+    monkeypatch.setattr(knn, "_STORED_BLOCK", 330)  # Leaves a last block of fewer than k.
+    train, labels, test, _ = problem
+    theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
+    expected = theirs.fit(train, labels).predict(test)
+    assert (knn.classify(train, labels, test, 20, 0.07)[:, 0] == expected).mean() > 0.999
+
+
+A_MILLION_FEATURES = """
+import resource
+import numpy as np
+from cssl_jax.evaluation import knn
+
+stored = np.random.default_rng(0).random((1_000_000, 128), np.float32)
+labels = np.arange(len(stored)) % 1000
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+guesses = knn.classify(stored, labels, stored[::499], 20, 0.001)
+assert (guesses[:, 0] == labels[::499]).all()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+def test_knn_on_a_million_features_needs_under_a_gigabyte_more(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    assert 1024 * int(subprocess.check_output([sys.executable, "-c", A_MILLION_FEATURES])) < 1e9
+
+
+def test_the_papers_probe_takes_the_steps_of_sgd_with_momentum(photos):
+    resolved = plan.resolve(tiny.config(changes={"data.path": photos}))
+    dataset, train_step = readers.load(resolved.data), resolved.train_step
+    # Square images, so that a crop of the whole area is the image.
+    square = dataclasses.replace(
+        dataset, read=lambda i, size: dataset.read(i, size)._replace(aspect=1.0), cache_key=""
+    )
+    encoder, train = train_step.init(0).model.only("encoder"), np.flatnonzero(~dataset.is_test)
+    probe = PaperProbe(2.0, epochs=10, batch_size=48, crop_scale_from=1, flip_probability=0)
+    with Loader(square, resolved.data) as loader:
+        x = features.extract(encoder, train_step.views, loader, train, 16)
+        points = np.random.default_rng(0).normal(x.mean(0), x.std(0), (500, 6))
+        guesses = probe.classify(encoder, train_step.views, loader, train, points, seed=0)
+
+    start = Model().add("head", MLP((6, 4)), jax.random.key(0)).params["head"]["0"]
+    w, velocity = np.vstack([start["kernel"], start["bias"]]), 0
+    x, points = (np.pad(each, ((0, 0), (0, 1)), constant_values=1) for each in (x, points))
+    for rate in [2.0] * 6 + [0.2] * 2 + [0.02] * 2:
+        velocity = (
+            0.9 * velocity + x.T @ (softmax(x @ w, 1) - np.eye(4)[dataset.labels[train]]) / 48
+        )
+        w = w - rate * velocity
+    assert len(np.unique(guesses, axis=0)) > 3
+    assert (guesses == np.argsort(-points @ w, axis=1)).mean() > 0.995
+
+
+@pytest.mark.parametrize("scope", ["shared", "per_task"])
+def test_what_each_probe_learns_from(scope, photos, monkeypatch):
+    changes = {"data.path": photos, "evaluation.scope": scope, "evaluation.label_fraction": 0.25}
+    resolved = plan.resolve(tiny.config(changes=changes))
+    dataset, learned = readers.load(resolved.data), []
+
+    def always_the_first_class(train, labels, test):
+        learned.append(labels.tolist())
+        return np.full((len(test), 1), labels[0])
+
+    monkeypatch.setattr(linear, "classify", always_the_first_class)
+    with Loader(dataset, resolved.data) as loader:
+        tasks, train_step = resolved.scenario.tasks(dataset, 0), resolved.train_step
+        evaluator = Evaluator(resolved.evaluation, train_step.views, loader, tasks, 0)
+        scores = dict(evaluator.score(train_step.init(0).model, {"linear": {0, 1}}))["linear"]
+    first, second = [0, 0, 0, 1, 1, 1], [2, 2, 2, 3, 3, 3]
+    expected = ([first + second], [50, 0]) if scope == "shared" else ([first, second], [50, 50])
+    assert (learned, [scores[i]["top1"] for i in (0, 1)]) == expected
+
+
+def test_the_summaries_of_an_accuracy_matrix():
+    ours = [[50, 30, 20, 99], [56, 60, 34, 99], [44, 62, 70, 99]]  # The last task is held out.
+    finetuning = [[50, 0, 0, 0], [0, 40, 0, 0], [0, 0, 30, 0]]
+    assert metrics.backward_transfer(ours) == ((44 - 50) + (62 - 60)) / 2
+    assert metrics.stability(ours) == ((56 - 44) + 0) / 2
+    assert metrics.plasticity(ours, finetuning) == (((30 - 40) + (20 - 30)) / 2 + (34 - 30)) / 2
+    assert metrics.stability([[None, None], [1, 2]]) is None
+    own_heads = [[100, None, None], [100, 75, None], [100, 50, 90]]
+    assert metrics.stability(own_heads) == (0 + 25) / 2

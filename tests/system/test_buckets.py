@@ -1,0 +1,103 @@
+"""Data and runs on gs://, with a store in memory in the place of Google's."""
+
+import errno
+import fcntl
+import queue
+import threading
+import time
+
+import numpy as np
+import pytest
+import tiny
+from etils.epath import backend
+from fsspec.implementations.memory import MemoryFileSystem
+from tiny import OFTEN, interrupt
+
+from cssl_jax.system import locks, paths
+from cssl_jax.training.monitor import Monitor
+
+
+class Bucket(MemoryFileSystem):
+    """Like an object store, it cannot append or rename."""
+
+    cachable = False
+
+    def __init__(self):
+        super().__init__()
+        self.store, self.pseudo_dirs = {}, [""]
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+    def _open(self, path, mode="rb", **options):
+        assert mode in ("rb", "wb")
+        return super()._open(path, mode, **options)
+
+    def mv(self, *_, **__):
+        raise AssertionError("An object cannot be renamed.")
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    store = Bucket()
+    assert paths.locate("gs://b")._backend is backend.fsspec_backend
+    monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda *_: store)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.5)
+    return store
+
+
+@pytest.mark.slow
+def test_a_run_in_a_bucket_resumes_and_ends_as_on_a_disk(
+    bucket, finished, photos, command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path / "finished")
+    bucket.put(str(photos), "gs://b/photos", recursive=True)
+    flags = tiny.flags("gs://b/photos", "gs://b/run", changes=OFTEN | {"evaluation.report": True})
+    interrupt(monkeypatch, Monitor, "advance", lambda monitor: monitor.run_step == 9)
+    command(*flags, status=130)
+    bucket.pipe("gs://b/run/checkpoints/11/state/_METADATA", b"an upload that was cut short")
+    output = command(*flags)
+    assert "Resuming task 1 at step 2" in output
+    assert "Warning" not in output
+    assert "gs://b/run/report.html" in output
+    bucket.get("gs://b/run", str(tmp_path / "fetched"), recursive=True)
+    np.testing.assert_equal(tiny.outcome(tmp_path / "fetched"), tiny.outcome(finished))
+    command("evaluate", "gs://b/run", "--config.evaluation.knn_neighbors=3")
+    assert not (finished / "gs:").exists()
+
+
+@pytest.mark.parametrize("place", ["bucket", "disk without locks"])
+def test_a_lease_keeps_others_out_until_its_holder_has_died(place, bucket, tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    directory = paths.locate("gs://b/run" if place == "bucket" else tmp_path)
+    with locks.lock(directory):
+        time.sleep(0.1)
+        with pytest.raises(ValueError, match="Another process"), locks.lock(directory):
+            pass
+        left = (directory / ".lease").read_bytes()
+    assert not (directory / ".lease").exists()
+    (directory / ".lease").write_bytes(left)
+    with locks.lock(directory):
+        assert (directory / ".lease").read_bytes() != left
+
+
+def test_another_kind_of_address_is_not_taken_for_a_folder(photos, refused):
+    assert "starts gs://" in refused(*tiny.flags(photos, "s3://b/run"))
+
+
+def test_a_holder_that_has_lost_its_lease_ends(bucket, monkeypatch):
+    def end(status):
+        statuses.put(status)
+        raise SystemExit  # Of the thread alone.
+
+    statuses, directory = queue.Queue(), paths.locate("gs://b/run")
+    monkeypatch.setattr(locks.os, "_exit", end)
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    with locks.lock(directory):
+        (directory / ".lease").write_bytes(b"another's")
+        assert statuses.get(timeout=60) == 2
+    assert (directory / ".lease").read_bytes() == b"another's"
