@@ -1,15 +1,22 @@
-"""Runs with random encoders and no data, made without training."""
+"""Runs with random encoders and no data, made without training, and a check of a run's scores."""
+
+import dataclasses
 
 import jax
 import numpy as np
+import pytest
 import tiny
 from PIL import Image
+from sklearn.neighbors import KNeighborsClassifier
 
 from cssl_jax.config.plan import resolve
+from cssl_jax.data.loader import Loader
+from cssl_jax.data.sources import readers
 from cssl_jax.data.sources.streams import Past
 from cssl_jax.models.model import Model
 from cssl_jax.models.weights.torch_names import to_torch
 from cssl_jax.runs import resume_checks
+from cssl_jax.runs.directory import Run
 
 
 def write_run(path, photos, changes=None, methods="moco,augneg", stored=(None, 0, 1)):
@@ -34,3 +41,17 @@ def write_run(path, photos, changes=None, methods="moco,augneg", stored=(None, 0
 def noise(width, height, seed=0):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     return Image.fromarray(pixels)
+
+
+def knn_accuracy(run, task, images):
+    """scikit-learn's, with the stored encoder's features of the data set in the folder `images`."""
+    run = Run.open(run)
+    dataset = readers.load(dataclasses.replace(run.plan.data, path=str(images)))
+    with Loader(dataset, run.plan.data) as loader:
+        batch = loader.batch(np.arange(len(dataset.labels)))
+    x = np.asarray(tiny.encode(run.encoder(task), run.plan.centre_views.centre(batch).views))
+    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
+    knn.fit(x[~dataset.is_test], dataset.labels[~dataset.is_test])
+    return pytest.approx(
+        100 * knn.score(x[dataset.is_test], dataset.labels[dataset.is_test]), abs=1e-3
+    )

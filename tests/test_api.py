@@ -1,8 +1,11 @@
 """The exported names, through the examples that the docs and the notebook give."""
 
 import dataclasses
+import inspect
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import nbclient
@@ -14,7 +17,10 @@ from safetensors.numpy import load_file
 
 import cssl_jax
 from cssl_jax.config.own_methods import describe
+from cssl_jax.data.batch import Batch
+from cssl_jax.objectives.base import Forward, TaskEnd
 from cssl_jax.runs.directory import Run
+from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, TaskStart
 from cssl_jax.strategies.less_forget import LessForget
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +40,37 @@ def test_the_exported_names():
         "load_encoder",
         "run",
     ]
+
+
+def test_all_that_is_exported_has_a_docstring():
+    contexts = TaskStart, Step, StepLoss, StepUpdate, TaskEnd, Forward, Batch
+    for each in *(getattr(cssl_jax, name) for name in cssl_jax.__all__), *contexts:
+        own = {n: v for n, v in vars(each).items() if not n.startswith("_") and n != "replace"}
+        for method in each, *(v for v in own.values() if callable(v) or isinstance(v, property)):
+            assert method.__doc__, method
+        for field in inspect.get_annotations(each) if isinstance(each, type) else ():
+            assert f"{field}: " in each.__doc__, field
+
+
+UNTOUCHED = """
+import os, warnings
+{first}
+before = dict(os.environ), list(warnings.filters)
+{then}
+assert (dict(os.environ), warnings.filters) == before
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ("", "import cssl_jax"),
+        # What these do on import is their own.
+        ("import flax.linen, grain, orbax.checkpoint, scipy.optimize", "from cssl_jax import *"),
+    ],
+)
+def test_importing_leaves_the_environment_and_the_warning_filters_alone(first, then):
+    subprocess.run([sys.executable, "-c", UNTOUCHED.format(first=first, then=then)], check=True)
 
 
 def test_run_does_what_the_command_does(finished, photos, tmp_path, monkeypatch, capsys):
@@ -73,11 +110,15 @@ def test_methods_that_cannot_be_used(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_examples_in_the_docs(photos, tmp_path, monkeypatch):
+@pytest.mark.parametrize("release", ["this", "bee85ae"])
+def test_the_examples_in_the_docs(release, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = tiny.config("moco,finetune", {"data.path": photos})
-    monkeypatch.setattr(cssl_jax, "load_config", lambda name: config)
+    changes = {"data.path": photos}
+    small = {f"demo:{each}": tiny.config(each, changes) for each in ("moco,finetune", "byol,augneg")}
+    monkeypatch.setattr(cssl_jax, "load_config", small.get)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    if release != "this":
+        blocks = [(ROOT / f"tests/recorded/{release}/examples.txt").read_text()]
     exec("\n".join(blocks), {"__name__": __name__})
 
     plain, close = (
@@ -88,6 +129,8 @@ def test_the_examples_in_the_docs(photos, tmp_path, monkeypatch):
     assert abs(plain[1]["conv1.weight"] - close[1]["conv1.weight"]).max() > 1e-3
     rotation = Run.open(Path("runs/rotation")).curves()["loss/rotation"]
     assert rotation[1] == pytest.approx(np.log(4), abs=0.6)
+    if release == "this":
+        assert {"loss/distill", "loss/repel"} <= Run.open(Path("runs/align")).curves().keys()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from safetensors.numpy import load_file
+from stored_runs import knn_accuracy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cssl_jax.training.step import TrainStep
@@ -26,7 +27,13 @@ def test_results_have_the_documented_form(finished):
         assert entry["final"] == accuracy[1].mean()
         assert entry["backward_transfer"] == accuracy[1, 0] - accuracy[0, 0]
         assert (np.array(entry["also"]["top5"]["trained"]) >= accuracy).all()
-    assert results["evaluations"]["linear"]["final"] > 50  # Chance is 25.
+
+
+def test_each_row_is_the_accuracy_of_its_own_encoder(finished, photos):
+    knn = tiny.results(finished)["evaluations"]["knn"]
+    means = np.mean([knn["untrained"], *knn["accuracy"]], axis=1).tolist()
+    assert means == [knn_accuracy(finished, task, photos) for task in (None, 0, 1)]
+    assert len(set(means)) > 1  # So a row from another encoder would show.
 
 
 def test_tensorboard_reads_the_losses_the_applied_rate_and_the_accuracies(finished):

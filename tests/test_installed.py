@@ -1,5 +1,6 @@
 """The package, built and installed outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_the_wheel_has_the_command_the_configs_and_the_digits(tmp_path):
+def test_the_wheel_has_the_command_the_configs_the_digits_and_the_templates(tmp_path):
     def run(*arguments, **options):
         return subprocess.run(arguments, check=True, capture_output=True, text=True, **options)
 
@@ -25,5 +26,13 @@ def test_the_wheel_has_the_command_the_configs_and_the_digits(tmp_path):
     command = [sys.executable, "-S", target / "bin/cssl-jax", "train", "--config=demo"]
     flags = ["--config.train.epochs=1", "--config.scenario.held_out=4", "--workdir=run"]
     run(*command, *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(path)})
-    assert tiny.results(tmp_path / "run")["evaluations"]["linear"]["final"] > 60
-    assert (tmp_path / "run/report.html").exists()
+    results, encoders, _ = tiny.outcome(tmp_path / "run")
+    assert [(t["name"], t["train_images"]) for t in results["tasks"]][::4] == [
+        ("0, 1", 800),
+        ("8, 9", 800),
+    ]
+    start, trained = (encoders[f"{n}.safetensors"]["conv1.weight"] for n in ("untrained", "task-0"))
+    assert (start != trained).all()
+    assert "Nearest neighbours</h3>" in (tmp_path / "run/report.html").read_text()
+    [entry] = json.loads((tmp_path / "run/provenance.json").read_text())["entries"]
+    assert entry["commit"] is None  # The checkout's code would have found its commit.

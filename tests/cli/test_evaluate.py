@@ -5,6 +5,9 @@ import shutil
 import numpy as np
 import pytest
 import tiny
+from stored_runs import knn_accuracy
+
+import cssl_jax
 
 
 def evaluations(run):
@@ -45,7 +48,7 @@ def test_transfer_to_other_data(finished, command, tmp_path):
     entry = evaluations(finished)["linear:transfer=birds"]
     assert entry["tasks"] == [{"name": "birds", "train_images": 30, "test_images": 12}]
     assert entry["accuracy"] == [[None], [entry["final"]]]
-    assert entry["final"] > 100 / 6
+    assert evaluations(finished)["knn:transfer=birds"]["final"] == knn_accuracy(finished, 1, other)
 
 
 def test_transfer_to_one_domain_at_another_size(finished, command, tmp_path):
@@ -61,11 +64,24 @@ def test_transfer_to_one_domain_at_another_size(finished, command, tmp_path):
 
 def test_the_papers_protocol(finished, command):
     flags = {"protocol": "paper", "methods": "linear", "encoders": "last", "paper.batch_size": 8}
-    command("evaluate", finished, *(f"--config.evaluation.{k}={v}" for k, v in flags.items()))
-    [entry] = [
+    flags = [f"--config.evaluation.{key}={value}" for key, value in flags.items()]
+    command("evaluate", finished, *flags)
+    command("evaluate", finished, *flags, "--config.evaluation.paper.learning_rate=1e-9")
+    trained, idle = [
         e for e in evaluations(finished).values() if e["settings"].get("protocol") == "paper"
     ]
-    assert entry["final"] > 50
+    assert trained["final"] >= idle["final"] + 25  # The default probe has no learning rate.
+
+
+def test_a_users_own_strategy_is_no_baseline(finished, photos, refused, tmp_path):
+    class finetune(cssl_jax.Strategy):
+        pass
+
+    config = tiny.config("moco,finetune", {"data.path": photos, "evaluation.methods": ""})
+    cssl_jax.run(config, tmp_path / "own", strategy=finetune())
+    assert "must be a finetune run" in refused(
+        "evaluate", finished, f"--baseline={tmp_path / 'own'}"
+    )
 
 
 @pytest.mark.slow

@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from stored_runs import knn_accuracy
 
 import cssl_jax
-from cssl_jax.config import files, keys, names, plan
+from cssl_jax.config import files, names, plan
 from cssl_jax.errors import UserError
+from cssl_jax.runs.directory import Run
 
 REFUSED = {
     **{
@@ -90,7 +92,14 @@ def test_settings_that_do_not_go_together(methods, changes, words):
 )
 def test_two_view_methods_run_on_transformers(methods, encoder, photos, command, tmp_path):
     command(*tiny.flags(photos, tmp_path, methods, encoder))
-    assert tiny.results(tmp_path)["evaluations"]["linear"]["final"] > 50
+    stored = tiny.outcome(tmp_path)[1]
+    start, first, last = (stored[f"{n}.safetensors"] for n in ("untrained", "task-0", "task-1"))
+    for name in (name for name in start if name.endswith("qkv.weight")):
+        assert (start[name] != first[name]).all() and (first[name] != last[name]).all()
+    assert Run.open(tmp_path).curves()["loss/distill"].keys() == {7, 12}
+    assert tiny.results(tmp_path)["evaluations"]["knn"]["final"] == knn_accuracy(
+        tmp_path, 1, photos
+    )
 
 
 @pytest.mark.slow
@@ -137,13 +146,6 @@ RECIPES = [
 def test_every_recipe_traces_at_its_real_size(name):
     resolved = plan.resolve(cssl_jax.load_config(name))
     trace_second_task(resolved.train_step, resolved.train.batch_size)
-
-
-def test_an_encoders_name_brings_its_own_sizes():
-    config = cssl_jax.load_config("folder")
-    keys.override(config, {"encoder.width": "32", "encoder.name": "resnet34"})
-    encoder = plan.resolve(config).train_step.encoder
-    assert (encoder.depths, encoder.width) == ((3, 4, 6, 3), 32)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,13 @@ def test_a_manifest_is_the_same_however_it_was_saved(name, manifest, tmp_path):
     assert listed(manifest(SAVED[name]), tmp_path) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("label", "encoding"), [("猫é|#", "utf-8"), ("§¶©", "cp1252"), ("€™", "cp1252")]
+)
+def test_the_encoding_does_not_depend_on_how_likely_the_words_are(label, encoding, manifest):
+    assert manifest(f"path,label\nx/1.png,{label}\n".encode(encoding)).classes == (label,)
+
+
 def test_a_single_column_needs_no_quotes(manifest, tmp_path):
     names = ["a, b.png", "c,d.png", "e;f|g.png", "h\\i.png"]
     write(tmp_path, *names)

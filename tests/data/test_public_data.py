@@ -123,6 +123,15 @@ def test_without_download_no_connection_is_opened(name, monkeypatch):
         readers.load(DataSettings(name, download=False))
 
 
+def test_tfds_asks_nothing_of_its_own_bucket(monkeypatch):
+    """Offline, it would retry for minutes."""
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    monkeypatch.setattr(gcs_utils, "exists", pytest.fail)
+    with pytest.raises(UserError, match=r"data\.download is False"):
+        readers.load(DataSettings("mnist", download=False))
+
+
 def test_an_unknown_data_set():
     with pytest.raises(UserError, match="Did you mean cifar100"):
         readers.load(DataSettings("cifar-100"))

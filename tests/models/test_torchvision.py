@@ -1,5 +1,6 @@
 """Augmentations and ResNets against values recorded from torchvision (see pytorch/)."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ from pytorch import inputs
 from scipy import stats
 
 from cssl_jax.data.augment import image_ops
-from cssl_jax.data.augment.recipe import Augment
+from cssl_jax.data.augment.recipe import Augment, crop_and_flip
 from cssl_jax.data.augment.views import Views
 from cssl_jax.data.batch import Batch, to_canvas
 from cssl_jax.data.dataset import DataSettings
@@ -103,3 +104,10 @@ def test_resnet_has_its_names_initial_weights_outputs_and_running_statistics(nam
     outputs = tiny.on_devices(train_then_evaluate)(model, batch)
     for mode, found in zip(["train", "eval"], outputs, strict=True):
         np.testing.assert_allclose(found[..., :32], RECORDED[f"{name}/{mode}"], 1e-7, 1e-9)
+
+
+@pytest.mark.parametrize(("given", "taken"), [((0, 1), [0, 1, 0, 1]), ((0, 0, 1, 0), [0, 0, 1, 0])])
+def test_further_views_take_their_own_probabilities_or_the_given_ones_in_turn(given, taken):
+    recipe = dataclasses.replace(crop_and_flip(1.0), solarize_probability=given)
+    views = jax.vmap(lambda view: recipe(jax.random.key(0), np.ones((3, 4, 4)), 1.0, view, 4))
+    np.testing.assert_allclose(1 - views(np.arange(4)).mean(axis=(1, 2, 3)), taken, atol=1e-5)

@@ -35,6 +35,15 @@ def test_a_reservoir_keeps_every_item_equally_often():
     np.testing.assert_allclose(np.bincount(items.ravel()) / 4000, 6 / 24, atol=0.025)
 
 
+def test_a_reservoir_writes_only_the_rows_that_it_replaces():
+    batch = jnp.zeros((4, 50))
+    program = jax.make_jaxpr(Reservoir.offer)(
+        Reservoir.empty(1000, batch), jax.random.key(0), batch
+    )
+    whole = [e.primitive.name for e in program.eqns if e.outvars[0].aval.shape == (1000, 50)]
+    assert whole == ["scatter"]
+
+
 def test_a_reservoir_replays_only_what_it_holds():
     items = jnp.array([5, 6, 7])
     reservoir = Reservoir.empty(10, items).offer(jax.random.key(0), items)

@@ -141,6 +141,37 @@ def test_bfloat16_is_for_the_products_and_not_for_the_state(methods, changes):
     assert any(each.primitive.name.startswith(("remat", "checkpoint")) for each in found)
 
 
+@pytest.mark.parametrize(
+    ("methods", "leaf"),
+    [
+        ("supervised,glad", "keys"),
+        ("supervised,glad", "values"),
+        ("mae,finetune", "scale"),
+        ("simclr,finetune", "scale"),
+    ],
+)
+def test_bfloat16_feels_a_small_step_of_the_weights_that_lie_near_one(methods, leaf):
+    """1.003 is 1 in bfloat16. The features' change must point where it does in float32."""
+    rng, views, changes = np.random.default_rng(0), tiny.batch(0, 2048, views=1).views, []
+    model = second_task(methods, {})[1].model
+
+    def stepped(path, w):
+        return w * np.float32(1.003) if path[-1].key == leaf else w
+
+    def shaken(path, w):  # At their start, the attention's outputs would be too small to matter.
+        return w + rng.normal(0, 0.3, w.shape).astype("f") if path[-1].key == "kernel" else w
+
+    params = jax.tree.map_with_path(shaken, model.params)
+    for in_bfloat16 in False, True:
+        before, after = (
+            tiny.encode(model.replace(params=each, in_bfloat16=in_bfloat16), views)
+            for each in (params, jax.tree.map_with_path(stepped, params))
+        )
+        changes.append(np.ravel(after - before))
+    exact, rough = changes
+    assert 0.5 < (rough @ exact) / (exact @ exact) < 1.5
+
+
 FUSED = {"train.precision": "bfloat16", "train.fused_attention": True}
 ENCODER = {"encoder.depths": (2,), "encoder.width": 16, "encoder.heads": 2}
 DECODER = {f"objective.decoder_{k}": v for k, v in {"depth": 1, "width": 16, "heads": 2}.items()}

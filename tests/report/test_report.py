@@ -18,7 +18,7 @@ from PIL import Image
 from cssl_jax.cli.report import report
 from cssl_jax.config import plan
 from cssl_jax.errors import UserError
-from cssl_jax.report import drawing, escaping, groups, samples
+from cssl_jax.report import columns, drawing, escaping, groups, samples
 from cssl_jax.report.page import of_run
 from cssl_jax.runs import resume_checks
 from cssl_jax.runs.directory import Run
@@ -145,6 +145,24 @@ def test_plasticity_takes_the_most_similar_baseline_or_else_the_stored_value(tmp
     found = numbers(run, far, near)
     assert found["linear", "moco, augneg (encoder.width=6)", "plasticity"][0] == -42.5
     assert "Plasticity is against near." in numbers.page.texts
+
+
+def test_a_users_own_strategy_is_no_baseline_whatever_its_name(tmp_path, numbers):
+    own = make(tmp_path / "own", TUNED, "moco,finetune")
+    stored = json.loads((own / "config.json").read_text())
+    (own / "config.json").write_text(
+        json.dumps(stored | {"own_methods": {"strategy": "finetune()"}})
+    )
+    assert "plasticity" not in {key[2] for key in numbers(make(tmp_path / "run"), own)}
+
+
+def test_one_entry_gives_a_column_in_every_format(tmp_path, numbers, monkeypatch):
+    best = columns.Column("the highest.", lambda run, entry, runs: max(entry["accuracy"][-1]), 2)
+    monkeypatch.setitem(columns.ACCURACY, "best", best)
+    monkeypatch.setitem(columns.ALL, "best", best)
+    assert numbers(make(tmp_path / "run"))["linear", "moco, augneg", "best"] == (80, None, 1)
+    assert {"80.00", ": the highest."} <= set(numbers.page.texts)
+    assert "80.00" in numbers.printed and "& 80.00" in (tmp_path / "out.tex").read_text()
 
 
 def test_other_keys_other_data_and_repeated_seeds_make_other_groups(tmp_path, numbers):

@@ -1,7 +1,9 @@
 """A run that is stopped and started again ends exactly as one that was not."""
 
+import json
 import shutil
 
+import jax
 import kill_at_random
 import numpy as np
 import pytest
@@ -65,3 +67,20 @@ def test_scores_from_before_the_first_checkpoint_are_kept(photos, command, tmp_p
 @pytest.mark.slow
 def test_a_process_on_four_devices_that_is_killed_at_random(tmp_path):
     assert "the same after 4 kills" in kill_at_random.survives("moco,augneg", 4, 0, tmp_path)
+
+
+def test_a_run_keeps_its_precision_on_another_kind_of_machine(
+    finished, photos, command, refused, tmp_path, monkeypatch
+):
+    run = tmp_path / "run"
+    interrupt(monkeypatch, Monitor, "advance", lambda monitor: monitor.run_step == 9)
+    command(*tiny.flags(photos, run, changes=OFTEN), status=130)
+    assert (
+        json.loads((run / "config.json").read_text())["config"]["train"]["precision"] == "float32"
+    )
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "'float32' there" in refused(
+        *tiny.flags(photos, run, changes={"train.precision": "bfloat16"})
+    )
+    assert "goes on in float32" in command(*tiny.flags(photos, run))
+    np.testing.assert_equal(tiny.outcome(run), tiny.outcome(finished))

@@ -9,6 +9,7 @@ import scipy.spatial
 import tiny
 from PIL import Image
 from safetensors.numpy import load_file
+from stored_runs import knn_accuracy
 from tiny import OFTEN, interrupt
 
 from cssl_jax.config.run_names import run_name
@@ -137,7 +138,7 @@ def test_without_labels_a_run_reports_its_features_and_another_set_scores_it(
     command("evaluate", run, f"--config.evaluation.transfer.path={photos / 'train'}")
     entry = tiny.results(run)["evaluations"]["knn:transfer=train"]
     assert entry["tasks"] == [{"name": "train", "train_images": 40, "test_images": 8}]
-    assert entry["final"] > 25
+    assert entry["final"] == knn_accuracy(run, 1, photos / "train")
 
 
 def test_spread_and_effective_rank():

@@ -222,6 +222,24 @@ def test_divergence_is_named_and_never_saved(term, words, photos, tmp_path):
     assert np.isfinite(tiny.flat(tiny.last_state(tmp_path))).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["finetune", "der"])
+def test_vicreg_diverges_through_its_biases_and_norms_unless_it_is_clipped(strategy):
+    """LARS leaves those to plain SGD, and VICReg's gradient is hundreds of times SimCLR's."""
+
+    def largest(changes):
+        step = tiny.train_step(f"vicreg,{strategy}", changes)
+        state = step.init(0)
+        for task in range(8):
+            state = step.begin_task(state, task, 6, 3)
+            for i in range(6):
+                state, _ = step.compiled(state, tiny.plain_batch(6 * task + i))
+        return abs(tiny.flat([w for w in jax.tree.leaves(state.model.params) if w.ndim == 1])).max()
+
+    assert not largest({}) < 10
+    assert largest({"optimizer.clip_norm": 5}) < 3
+
+
 def test_a_state_that_is_not_finite_is_not_saved(tmp_path):
     store = checkpoints.Checkpoints(tmp_path, checkpoints.CheckpointSettings())
     with store, pytest.raises(ValueError, match="queue is not finite at step 7"):
@@ -242,6 +260,19 @@ def test_the_steps_numbers_are_read_only_where_they_are_logged(
     monkeypatch.setattr(jax, "device_get", counted)
     assert "Warning" not in command(*tiny.flags(photos, tmp_path))
     assert reads == [[1], [2, 3, 4, 5, 6]] * 2
+
+
+def test_what_a_killed_save_left_is_removed_and_a_torn_line_is_passed_over(
+    finished, photos, command
+):
+    expected = tiny.outcome(finished), Run.open(finished).curves()["loss"]
+    (finished / "encoders/task-1.safetensors").unlink()
+    (finished / "checkpoints/14").rename(finished / "checkpoints/14.orbax-checkpoint-tmp")
+    with (finished / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 13, "lo')
+    command(*tiny.flags(photos, finished))
+    assert {folder.name for folder in (finished / "checkpoints").iterdir()} == {"7", "14"}
+    np.testing.assert_equal((tiny.outcome(finished), Run.open(finished).curves()["loss"]), expected)
 
 
 def test_collapsed_features_raise_a_warning(photos, command, tmp_path):
