@@ -17,7 +17,6 @@ from cssl_jax.models.model import Model
 from cssl_jax.ops import parallel
 from cssl_jax.runs import (
     directory,
-    feature_statistics,
     plasticity,
     pretrained,
     provenance,
@@ -25,7 +24,7 @@ from cssl_jax.runs import (
     resume_checks,
 )
 from cssl_jax.runs.directory import Run
-from cssl_jax.runs.results import UNTRAINED, Results
+from cssl_jax.runs.results import Results
 from cssl_jax.runs.scoring import Scorer
 from cssl_jax.system import formats
 from cssl_jax.training.checkpoints import Checkpoints
@@ -58,7 +57,7 @@ def train(plan: Plan, path: Path) -> Outcome:
             if run.is_finished():
                 log.info("The run in %s has finished its training.", path)
                 with Monitor(sum(run.steps), sum(run.steps), path) as monitor:
-                    _score(scorer, loader, tasks, monitor)
+                    _score(scorer, monitor)
             else:
                 words = plan.scenario.describe(dataset)
                 log.info("Data: %s. %s\nRun directory: %s", dataset.origin, words, path)
@@ -84,7 +83,7 @@ def _train_tasks(
             if at.ended:  # The run may have stopped before these two.
                 if saved:
                     resume.store(run, step, state)
-                _score(scorer, loader, tasks, monitor)
+                _score(scorer, monitor)
             for index in range(at.task + at.ended, len(images)):
                 is_merged = len(run.stages[index]) > 1
                 label = "All tasks" if is_merged else f"Task {index} ({index + 1} of {len(images)})"
@@ -96,7 +95,7 @@ def _train_tasks(
                     state = trainer.end(state, images[index])
                 resume.store(run, step, state)
                 monitor.describe(f"{label}, scoring")
-                _score(scorer, loader, tasks, monitor)
+                _score(scorer, monitor)
 
 
 @explaining_memory()
@@ -110,20 +109,13 @@ def evaluate(run: Run, plan: Plan, baseline: Run | None) -> Outcome:
         if baseline:
             plasticity.check(scorer, baseline)
         scorer.catch_up()
-        if not scorer.results.has_features(UNTRAINED) and not plan.evaluation.transfer:
-            dataset, tasks = resume_checks.own_data(run, plan.with_evaluation(run.plan.evaluation))
-            with Loader(dataset, plan.data) as loader:
-                size = run.plan.evaluation.batch_size
-                feature_statistics.catch_up(run, scorer.results, loader, tasks, size)
         if baseline:
             plasticity.add(scorer, baseline)
         return _close(scorer, None)
 
 
-def _score(scorer: Scorer, loader: Loader, tasks: Sequence[Task], monitor: Monitor) -> None:
+def _score(scorer: Scorer, monitor: Monitor) -> None:
     scorer.catch_up()
-    size = scorer.plan.evaluation.batch_size
-    feature_statistics.catch_up(scorer.run, scorer.results, loader, tasks, size)
     if monitor.run_step:
         monitor.record(scorer.latest_means())
 

@@ -114,7 +114,9 @@ def test_methods_that_cannot_be_used(tmp_path):
 def test_the_examples_in_the_docs(release, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     changes = {"data.path": photos}
-    small = {f"demo:{each}": tiny.config(each, changes) for each in ("moco,finetune", "byol,augneg")}
+    small = {
+        f"demo:{each}": tiny.config(each, changes) for each in ("moco,finetune", "byol,augneg")
+    }
     monkeypatch.setattr(cssl_jax, "load_config", small.get)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     if release != "this":

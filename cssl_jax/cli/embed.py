@@ -11,8 +11,7 @@ from cssl_jax.cli.outputs import check_out
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
 from cssl_jax.errors import UserError
-from cssl_jax.runs import embedding
-from cssl_jax.runs.encoders import StoredEncoder
+from cssl_jax.runs.encoders import StoredEncoder, encode
 from cssl_jax.system import formats, paths, storage
 
 
@@ -22,7 +21,7 @@ def embed(run: str, images: str, out: str, task: int | None, adapters: bool) -> 
     files = loose_images.find(paths.locate(images), notes)
     model, data = jax.device_put(stored.model(adapters)), stored.run.plan.data
     target = check_out(out, ".npz")
-    features = embedding.encode(model, data, files, faults)
+    features = encode(model, data, files, faults)
     if not len(features):
         raise UserError(faults[0] if len(files) == 1 else f"No image can be read. {faults[0]}")
     kept = np.array([str(file) for i, file in enumerate(files) if i not in faults])

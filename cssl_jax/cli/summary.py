@@ -125,7 +125,7 @@ def _metrics(entry: Evaluation, start: str) -> Iterable[str]:
 def _attention(name: str, entry: Evaluation) -> list[str]:
     lines = _wrap(
         f"{name}: for each block of the last encoder, how far its heads look in pixels, the "
-        "entropy of their attention, and that entropy's deviation between heads. Means over the "
+        "entropy of their attention, and that entropy's std between heads. Means over the "
         "scored tasks."
     )
     measured = (entry["also"][metric] for metric in ("distance", "entropy"))

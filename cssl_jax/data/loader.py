@@ -7,7 +7,6 @@ Each host reads only its shard of a batch.
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator
-from typing import Self
 
 import grain
 import numpy as np
@@ -25,16 +24,13 @@ def steps_per_epoch(images: int, batch_size: int) -> int:
     return max(1, images // batch_size)
 
 
-class Loader:
+class Loader(contextlib.AbstractContextManager):
     def __init__(
         self, dataset: Dataset, settings: DataSettings, most_used: np.ndarray | None = None
     ) -> None:
         self.dataset = dataset
         self._workers = settings.workers
         self._cache = CanvasCache(dataset, settings, most_used)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._cache.close()

@@ -69,7 +69,7 @@ class Scenario:
         return 2 if self.kind == "stream" else 1
 
     def kind_for(self, dataset: Dataset) -> str:
-        """`auto` is the data's own tasks, or else classes, or else random shares."""
+        """`auto` is the data's own tasks, or else classes, or else random parts."""
         if self.kind != "auto":
             return self.kind
         if dataset.domain_names and self.num_tasks in (0, len(dataset.domain_names)):
@@ -81,7 +81,7 @@ class Scenario:
         kind = self.kind_for(dataset)
         words = {
             "class": "some of the classes",
-            "data": "a random share of the images",
+            "data": "a random part of the images",
             "domain": "one of the data's own tasks or domains",
             "stream": "the next in the stream",
         }
@@ -164,8 +164,8 @@ class Scenario:
 
     def _at_random(self, seed: int, train: np.ndarray, test: np.ndarray) -> list[Part]:
         shuffled = generator(Purpose.PARTITION, seed).permutation(train)
-        shares = np.array_split(shuffled, self._count(len(train), "training images"))
-        return [(f"part {i}", np.sort(share), test) for i, share in enumerate(shares)]
+        parts = np.array_split(shuffled, self._count(len(train), "training images"))
+        return [(f"part {i}", np.sort(part), test) for i, part in enumerate(parts)]
 
     def _count(self, count: int, what: str) -> int:
         if self.num_tasks > count:

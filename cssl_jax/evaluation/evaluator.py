@@ -11,7 +11,7 @@ from cssl_jax.data.augment.views import Views
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Task
 from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
-from cssl_jax.evaluation import attention, features, knn, linear
+from cssl_jax.evaluation import features, knn, linear
 from cssl_jax.evaluation.metrics import accuracy, top_k
 from cssl_jax.evaluation.settings import PROBES, EvaluationSettings
 from cssl_jax.models.model import ADAPTERS, Model
@@ -53,15 +53,12 @@ class Evaluator:
         return {**self._accuracies(top_k(logits, classes), images), "loss": loss}
 
     def _attention(self, encoder: Model, task: Task) -> Metrics:
-        return attention.measure(
-            encoder, self.views, self.loader, task.test, self.settings.batch_size
-        )
+        size = self.settings.batch_size
+        return features.attention(encoder, self.views, self.loader, task.test, size)
 
     def _finetune(self, encoder: Model, task: Task) -> Metrics:
-        images = self._labelled(task.labelled)
-        tuned = self.settings.finetune.train(
-            encoder, self.views.data, self.loader, images, self.seed
-        )
+        recipe, images = self.settings.finetune, self._labelled(task.labelled)
+        tuned = recipe.train(encoder, self.views.data, self.loader, images, self.seed)
         return self.with_head(tuned, np.array(self.loader.classes(images)), task, task.test)
 
     def _probe(
@@ -91,9 +88,8 @@ class Evaluator:
             k, temperature = settings.knn_neighbors, settings.knn_temperature
             return knn.classify(stored, labels, unseen, k, temperature)
         if settings.protocol == "paper":
-            return settings.paper.classify(
-                encoder, self.views, self.loader, train, unseen, self.seed
-            )
+            probe = settings.paper
+            return probe.classify(encoder, self.views, self.loader, train, unseen, self.seed)
         return linear.classify(stored, labels, unseen)
 
     def _labelled(self, images: np.ndarray) -> np.ndarray:

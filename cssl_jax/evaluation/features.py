@@ -1,8 +1,10 @@
-"""The frozen encoder's features of images, and statistics of them that need no labels."""
+"""What a frozen encoder makes of images, with no labels: features, their statistics, attention."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import jax
 import numpy as np
 import scipy.special
 from jax import Array
@@ -14,19 +16,53 @@ from cssl_jax.errors import UserError
 from cssl_jax.models.model import Model
 from cssl_jax.ops import parallel
 
+Measure = Callable[[Views, Any, Batch], Any]  # It gives arrays [view, image, ...].
+
+
+def map_images(
+    function: Measure, state: Any, views: Views, loader: Loader, images: np.ndarray, batch_size: int
+) -> Iterator[Any]:
+    """`function(views, state, batch)` of each batch in turn, on all devices. The last is padded."""
+    devices = tuple(parallel.devices())
+    compiled, state = _compiled(function, views, devices), parallel.replicate(state)
+    for batch in loader.in_order(images, batch_size + -batch_size % len(devices)):
+        yield jax.device_get(compiled(state, batch))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(function: Measure, views: Views, devices: tuple) -> Callable[[Any, Batch], Any]:
+    return parallel.across_devices(lambda *given: parallel.gather(function(views, *given)))
+
 
 def extract(
     encoder: Model, views: Views, loader: Loader, images: np.ndarray, batch_size: int
 ) -> np.ndarray:
     """[image, feature], from each image's central view."""
-    devices = tuple(parallel.devices())
-    batch_size += -batch_size % len(devices)
-    encoder = parallel.replicate(encoder)
     features = np.empty((len(images), encoder.feature_dim), np.float32)
-    for i, batch in enumerate(loader.in_order(images, batch_size)):
-        rows = features[i * batch_size : (i + 1) * batch_size]
-        rows[:] = finite(_compiled(views, devices)(encoder, batch))[: len(rows)]
+    for i, [rows] in enumerate(map_images(_features, encoder, views, loader, images, batch_size)):
+        own = features[i * len(rows) : (i + 1) * len(rows)]
+        own[:] = finite(rows)[: len(own)]
     return features
+
+
+def attention(
+    encoder: Model, views: Views, loader: Loader, images: np.ndarray, batch_size: int
+) -> dict[str, list[list[float]]]:
+    """The mean `distance` in pixels and `entropy` in nats, each [block][head] (GLAD's §4.1)."""
+
+    def mean(*parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts, axis=1)[0, : len(images)].mean(axis=0, dtype=float).round(5)
+
+    blocks = jax.tree.map(mean, *map_images(_attention, encoder, views, loader, images, batch_size))
+    return {name: [block[name].tolist() for block in blocks] for name in ("distance", "entropy")}
+
+
+def _features(views: Views, encoder: Model, batch: Batch) -> Array:
+    return encoder.apply("encoder", views.centre(batch).views, train=False)[0]
+
+
+def _attention(views: Views, encoder: Model, batch: Batch) -> Any:
+    return encoder.attention(views.centre(batch).views)
 
 
 def finite(features: Array) -> np.ndarray:
@@ -36,15 +72,6 @@ def finite(features: Array) -> np.ndarray:
             "encoder, or start a new run with a lower optimizer.learning_rate."
         )
     return rows
-
-
-@functools.lru_cache(maxsize=4)
-def _compiled(views: Views, devices: tuple) -> Callable[[Model, Batch], Array]:
-    def encode(encoder: Model, batch: Batch) -> Array:
-        features, _ = encoder.apply("encoder", views.centre(batch).views, train=False)
-        return parallel.gather(features)[0]
-
-    return parallel.across_devices(encode)
 
 
 def spread(rows: np.ndarray) -> float:

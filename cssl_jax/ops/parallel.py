@@ -31,11 +31,10 @@ def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Call
     The result must be the same on every device: pmap returns the first one's without checking.
     With `donate` the state's arrays are reused for the result, and cannot be read afterwards.
     """
-    used = devices()
+    everywhere, donated = _everywhere(), (0,) if donate else ()
     mapped = jax.pmap(
-        fn, AXIS, in_axes=(None, 0), out_axes=None, devices=used, donate_argnums=(0,) * donate
+        fn, AXIS, in_axes=(None, 0), out_axes=None, devices=devices(), donate_argnums=donated
     )
-    everywhere = _everywhere()
     own = everywhere.num_devices
 
     def call(state: Any, batch: Any) -> T:

@@ -1,9 +1,8 @@
 """Sheets of images: a run's augmented views, and its encoder's nearest neighbours."""
 
 import dataclasses
-import functools
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +18,6 @@ from cssl_jax.data.scenarios import Data, Task
 from cssl_jax.data.shuffling import sample
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import features
-from cssl_jax.ops import parallel
 from cssl_jax.report.groups import Snapshot
 from cssl_jax.runs import resume_checks
 
@@ -121,18 +119,12 @@ def _class(dataset: Dataset, image: int) -> str:
 
 def _pixels(run: Snapshot, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
     """uint8 [view, image, size, size, 3]: the central view, and then the random ones."""
-    devices = tuple(parallel.devices())
-    compiled = _compiled(run.plan.train_step.views, devices)
-    batches = loader.in_order(images, _ROWS + -_ROWS % len(devices))
-    parts = [np.asarray(compiled(np.uint32(seed), batch)) for batch in batches]
-    return np.concatenate(parts, axis=1)[:, : len(images)]
+    views = run.plan.train_step.views
+    parts = features.map_images(_shown, np.uint32(seed), views, loader, images, _ROWS)
+    return np.concatenate(list(parts), axis=1)[:, : len(images)]
 
 
-@functools.lru_cache(maxsize=4)
-def _compiled(views: Views, devices: tuple) -> Callable[[np.uint32, Batch], Array]:
-    def show(seed: Array, batch: Batch) -> Array:
-        made = views.centre(batch).views, views.augment(batch, jax.random.key(seed)).views
-        pixels = jnp.concatenate(made) * jnp.array(views.data.std) + jnp.array(views.data.mean)
-        return parallel.gather(jnp.round(255 * pixels.clip(0, 1)).astype(jnp.uint8))
-
-    return parallel.across_devices(show)
+def _shown(views: Views, seed: Array, batch: Batch) -> Array:
+    made = views.centre(batch).views, views.augment(batch, jax.random.key(seed)).views
+    pixels = jnp.concatenate(made) * jnp.array(views.data.std) + jnp.array(views.data.mean)
+    return jnp.round(255 * pixels.clip(0, 1)).astype(jnp.uint8)

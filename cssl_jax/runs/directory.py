@@ -1,4 +1,4 @@
-"""A run's directory: what it holds. docs/formats.md describes the files."""
+"""A run's directory: what it holds. docs/runs.md describes the files."""
 
 import contextlib
 import dataclasses

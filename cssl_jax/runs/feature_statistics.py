@@ -15,9 +15,7 @@ from cssl_jax.training.monitor import COLLAPSED, warn_of_collapse
 _IMAGES = 1024
 
 
-def catch_up(
-    run: Run, results: Results, loader: Loader, tasks: Sequence[Task], batch_size: int
-) -> None:
+def add(run: Run, results: Results, loader: Loader, tasks: Sequence[Task], batch_size: int) -> None:
     """Measures the stored encoders that lack it, each on a sample of its own task's images."""
     for row, task in enumerate(run.encoder_tasks, start=UNTRAINED):
         if results.has_features(row) or not run.has_encoder(task):
@@ -26,9 +24,8 @@ def catch_up(
         images = sample(np.concatenate([tasks[i].train for i in own]), _IMAGES)
         spread = rank = None
         if len(images) > 1:
-            x = features.extract(
-                run.encoder(task), run.plan.centre_views, loader, images, batch_size
-            )
+            views = run.plan.centre_views
+            x = features.extract(run.encoder(task), views, loader, images, batch_size)
             spread, rank = features.spread(x), features.effective_rank(x)
             if task is not None and spread < COLLAPSED:
                 warn_of_collapse(f"after task {task}", spread)

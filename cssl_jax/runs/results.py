@@ -1,4 +1,4 @@
-"""The contents of `results.json`. docs/formats.md describes the format."""
+"""The contents of `results.json`. docs/runs.md describes the format."""
 
 import itertools
 from collections.abc import Sequence

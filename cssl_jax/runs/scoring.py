@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
@@ -18,7 +17,7 @@ from cssl_jax.errors import UserError, some
 from cssl_jax.evaluation import metrics
 from cssl_jax.evaluation.evaluator import Evaluator, Scores
 from cssl_jax.models.model import Model
-from cssl_jax.runs import resume_checks
+from cssl_jax.runs import feature_statistics, resume_checks
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import UNTRAINED
 from cssl_jax.system import hosts, paths
@@ -26,7 +25,7 @@ from cssl_jax.system import hosts, paths
 log = logging.getLogger(__name__)
 
 
-class Scorer:
+class Scorer(contextlib.AbstractContextManager):
     """The evaluations that `plan` asks for. Without a `loader`, data are opened only if needed."""
 
     def __init__(
@@ -38,14 +37,21 @@ class Scorer:
         self.results = run.results()
         self.names: dict[str, str] = {m: self._open(m) for m in plan.evaluation.methods}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self._closing.close()
 
     def catch_up(self) -> None:
-        """Scores the stored encoders that lack a score."""
+        """Adds the scores and the feature statistics that the stored encoders lack."""
+        self._add_scores()
+        run, plan, size = self.run, self.plan, self.plan.evaluation.batch_size
+        if self._loader:
+            feature_statistics.add(run, self.results, self._loader, self._tasks, size)
+        elif not self.results.has_features(UNTRAINED) and not plan.evaluation.transfer:
+            dataset, tasks = resume_checks.own_data(run, plan.with_evaluation(run.plan.evaluation))
+            with Loader(dataset, plan.data) as loader:
+                feature_statistics.add(run, self.results, loader, tasks, size)
+
+    def _add_scores(self) -> None:
         for row in self._rows():
             task = self.run.encoder_tasks[row + 1]
             missing = {method: self._missing(method, row) for method in self.names}
@@ -81,9 +87,7 @@ class Scorer:
     def _rows(self) -> list[int]:
         evaluation, rows = self.plan.evaluation, list(range(UNTRAINED, len(self.run.stages)))
         chosen = {"all": rows, "first_and_last": rows[1:2] + rows[-1:], "last": rows[-1:]}
-        first = (
-            self._row_of(evaluation.adapters_from) if evaluation.adapters_from >= 0 else UNTRAINED
-        )
+        first = UNTRAINED if (source := evaluation.adapters_from) < 0 else self._row_of(source)
         return [row for row in chosen[evaluation.encoders] if row >= first]
 
     def _row_of(self, task: int) -> int:
@@ -117,10 +121,8 @@ class Scorer:
             log.warning(
                 "There are no labelled %s images, so nothing is scored. %s", evaluation.split, hint
             )
-        shared, fewest = (
-            evaluation.scope == "shared",
-            1 if evaluation.transfer else scenario.min_classes,
-        )
+        shared = evaluation.scope == "shared"
+        fewest = 1 if evaluation.transfer else scenario.min_classes
         if lone := {i for i in tested if len(pooled if shared else tasks[i][1]) < fewest}:
             log.warning(
                 "Task %s is not scored: a classifier would have only one class to choose from. See "
@@ -157,18 +159,15 @@ class Scorer:
                 f"evaluation.tasks names task {max(evaluation.tasks)}, but the tasks are 0 to "
                 f"{count - 1}. Choose among those, or leave it empty for all."
             )
-        if (source := evaluation.adapters_from) >= 0 and self._row_of(source) == len(
-            self.run.stages
-        ):
+        source = evaluation.adapters_from
+        if source >= 0 and not any(source in stage for stage in self.run.stages):
             raise UserError(f"evaluation.adapters_from is {source}. Name a task that is trained.")
 
     def _open(self, method: str) -> str:
         """An evaluation is named after its method, and after how it differs from the run's own."""
         evaluation = self.plan.evaluation
-        ours, own = (
-            keys.flatten(dataclasses.asdict(each))
-            for each in (evaluation, self.run.plan.evaluation)
-        )
+        ours = keys.flatten(dataclasses.asdict(evaluation))
+        own = keys.flatten(dataclasses.asdict(self.run.plan.evaluation))
         settings = {k: v for k, v in ours.items() if k.startswith(evaluation.bearing_on(method))}
         if "tasks" in settings:  # A list, as JSON will give it back.
             settings["tasks"] = [] if evaluation.transfer else sorted(set(evaluation.tasks))
@@ -194,27 +193,22 @@ class Scorer:
         elif loader:
             dataset, tasks = loader.dataset, list(self._tasks)
         else:
-            dataset, tasks = self._own_data()
+            if plan.evaluation.validation > self.run.plan.evaluation.validation:
+                log.warning(
+                    "The encoder was trained on these validation images. Only the probes were not."
+                )
+            dataset, tasks = resume_checks.own_data(self.run, plan)
         if loader is None or loader.dataset is not dataset or data != plan.data:
             loader = self._closing.enter_context(Loader(dataset, data))
         return Evaluator(plan.evaluation, Views(data, plan.augment), loader, tasks, plan.seed)
-
-    def _own_data(self) -> tuple[Dataset, list[Task]]:
-        if self.plan.evaluation.validation > self.run.plan.evaluation.validation:
-            log.warning(
-                "The encoder was trained on these validation images. Only the probes were not."
-            )
-        return resume_checks.own_data(self.run, self.plan)
 
 
 def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:
     """The other data set as a single task, prepared for the encoder as its own data were."""
     transfer = plan.evaluation.transfer
     data = dataclasses.replace(data, name=transfer.name or "folder", path=transfer.path)
-    usual = DataSettings()  # These choices were about the run's own folders.
-    data = dataclasses.replace(
-        data, labels="auto", test_split="", test_fraction=usual.test_fraction
-    )
+    usual = DataSettings.test_fraction  # These choices were about the run's own folders.
+    data = dataclasses.replace(data, labels="auto", test_split="", test_fraction=usual)
     if data.name in readers.TIGHTLY_CROPPED:
         data = dataclasses.replace(data, canvas_scale=1.0, test_crop=1.0)
     domains = [transfer.domain] if transfer.domain else []

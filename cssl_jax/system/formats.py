@@ -1,4 +1,4 @@
-"""The names under which things are stored. docs/formats.md says what each holds.
+"""The names under which things are stored. docs/runs.md says what each holds.
 
 Users' runs carry these names, so changing one needs a migration. Code may be renamed freely.
 """

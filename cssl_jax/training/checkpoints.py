@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -44,7 +44,7 @@ class Position(NamedTuple):
         return self.run_step + self.task + self.ended
 
 
-class Checkpoints:
+class Checkpoints(contextlib.AbstractContextManager):
     """With `keep_task_end`, the last task's end stays until the next, besides `settings.keep`."""
 
     def __init__(
@@ -54,9 +54,6 @@ class Checkpoints:
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._underway: concurrent.futures.Future | None = None
         self._last_time = time.monotonic()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._writer.shutdown()

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import Array
@@ -23,7 +23,7 @@ _MOST_UNREAD = 100
 _WARM_STEPS = 3  # A trace starts after these, so that it shows no compilation.
 
 
-class Monitor:
+class Monitor(contextlib.AbstractContextManager):
     """Shows the progress over all tasks, and logs metrics in the run's `directory`, if given."""
 
     def __init__(self, run_step: int, run_steps: int, directory: Path | None = None) -> None:
@@ -31,9 +31,6 @@ class Monitor:
         self._log = self._directory and MetricsLog(self._directory, run_step)
         self._bar = console.ProgressBar("", run_steps, run_step, delay=0)
         self._since, self._waited, self._images = time.perf_counter(), 0.0, 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
@@ -101,10 +98,11 @@ class DivergenceCheck:
             if broken := [name for name, value in values.items() if not math.isfinite(value)]:
                 # A term is the cause of a broken sum, and usually of a broken gradient.
                 name = next((each for each in broken if each.startswith("loss/")), broken[0])
+                clip = ", or optimizer.clip_norm=5" if self._rate_key == "optimizer" else ""
                 raise UserError(
                     f"Training diverged: {name} is {values[name]} {when}. Nothing from then on is "
-                    f"saved.\nTry again with a lower {self._rate_key}.learning_rate, or a lower "
-                    f"weight of that term.\n{ANEW}"
+                    f"saved.\nTry again with a lower {self._rate_key}.learning_rate or a lower "
+                    f"weight of that term{clip}.\n{ANEW}"
                 )
         if values.get("spread", 1) < COLLAPSED and not self._has_warned:
             warn_of_collapse(when, values["spread"])

@@ -54,6 +54,6 @@ def hold_out(dataset: Dataset, fraction: float, has_test: Sequence[int] = ()) ->
     note = (
         f"There is no test set{f' for {some(lacking, 3)}' if has_test else ''}, so "
         f"{100 * fraction:g}% of each class is held out to score on, the same images in every run. "
-        "--config.data.test_fraction sets that share."
+        "--config.data.test_fraction sets that fraction."
     )
     return dataclasses.replace(dataset, is_test=is_test, notes=(*dataset.notes, note))
