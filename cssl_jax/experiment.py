@@ -10,19 +10,11 @@ import numpy as np
 
 from cssl_jax.config import checks
 from cssl_jax.config.plan import Plan
-from cssl_jax.data.loader import Loader
-from cssl_jax.data.scenarios import Data, Task
+from cssl_jax.data import Data, Loader, Task
 from cssl_jax.errors import UserError, explaining_memory
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.ops import parallel
-from cssl_jax.runs import (
-    directory,
-    plasticity,
-    pretrained,
-    provenance,
-    resume,
-    resume_checks,
-)
+from cssl_jax.runs import directory, plasticity, pretrained, provenance, resume, resume_checks
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import Results
 from cssl_jax.runs.scoring import Scorer

@@ -59,10 +59,8 @@ def _run(argv: Sequence[str]) -> int:
         print(f"Error: {explain(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as stop:
-        print(
-            "\nStopped. For a run, the same command goes on from its last checkpoint.",
-            file=sys.stderr,
-        )
+        words = "Stopped. For a run, the same command goes on from its last checkpoint."
+        print(f"\n{words}", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     except Exception as error:
         if not hosts.are_several():

@@ -66,7 +66,10 @@ assert (dict(os.environ), warnings.filters) == before
     [
         ("", "import cssl_jax"),
         # What these do on import is their own.
-        ("import flax.linen, grain, orbax.checkpoint, scipy.optimize", "from cssl_jax import *"),
+        (
+            "import flax.linen, grain, orbax.checkpoint, scipy.optimize, tensorboardX",
+            "from cssl_jax import *",
+        ),
     ],
 )
 def test_importing_leaves_the_environment_and_the_warning_filters_alone(first, then):

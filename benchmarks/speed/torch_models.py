@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from cssl_jax.models.decoders import MAEDecoder, MaskToken
-from cssl_jax.models.heads import MLP
+from cssl_jax.models.heads import MLP, MAEDecoder, MaskToken
 from cssl_jax.models.model import Model
 from cssl_jax.models.resnet import ResNet
 from cssl_jax.models.swin import Swin

@@ -8,11 +8,10 @@ import numpy as np
 from cssl_jax.cli import tables
 from cssl_jax.config import checks, files, keys
 from cssl_jax.config.plan import Plan, resolve
-from cssl_jax.data import duplicates
-from cssl_jax.data.dataset import UNLABELLED, Dataset
-from cssl_jax.data.scenarios import Data, Task
+from cssl_jax.data import UNLABELLED, Data, Dataset, Task, duplicates
 from cssl_jax.data.sources import readers, streams, walking
 from cssl_jax.errors import UserError, some
+from cssl_jax.report.escaping import printable
 from cssl_jax.system import console
 
 _FEW = 5  # Training images of a class.
@@ -85,7 +84,7 @@ def _table(dataset: Dataset, tasks: Sequence[Task]) -> list[str]:
         if classes and name != some(classes, 4):
             name += f" ({some(classes, 4)})"
         counts = (f"{len(each):,}" for each in (task.train, task.test, classes))
-        rows.append([str(i), *counts, _printable(f"{name}; held out" if task.held_out else name)])
+        rows.append([str(i), *counts, printable(f"{name}; held out" if task.held_out else name)])
     return tables.lines(rows, words=4)
 
 
@@ -132,9 +131,4 @@ def _section(title: str, lines: Sequence[str]) -> list[str]:
 
 
 def _text(sections: Sequence[Sequence[str]]) -> str:
-    return "\n\n".join("\n".join(map(_printable, lines)) for lines in sections if lines)
-
-
-def _printable(line: str) -> str:
-    """A file's name may hold line breaks, a terminal's commands, or bytes that are no text."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)

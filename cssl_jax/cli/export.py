@@ -12,13 +12,12 @@ from cssl_jax.models.weights import torch_code, torch_names
 from cssl_jax.runs.encoders import StoredEncoder
 from cssl_jax.system import formats, paths, storage
 
-_IMPORTS = [
-    "from contextlib import suppress",
-    "from io import BytesIO",
-    "from PIL import Image, ImageCms, ImageOps",
-    "from safetensors.torch import load_file",
-    "from torchvision import transforms",
-]
+_IMPORTS = """\
+from contextlib import suppress
+from io import BytesIO
+from PIL import Image, ImageCms, ImageOps
+from safetensors.torch import load_file
+from torchvision import transforms""".splitlines()
 _LOAD = """\
 model.load_state_dict(load_file({file!a}), strict=True)
 model.eval()
@@ -54,20 +53,14 @@ def export(run: str, out: str, task: int | None) -> str:
     preprocessing = Preprocessing.of(stored.run.plan.data).as_stored()
     architecture = dataclasses.asdict(stored.run.plan.encoder.with_sizes())
     del architecture["init_from"]  # It may be a private path.
-    record = {
-        "format_version": formats.VERSION,
-        "task": stored.task,
-        "encoder": architecture,
-        "preprocessing": preprocessing,
-    }
-    metadata = {"format": "pt"} | {key: json.dumps(value) for key, value in record.items()}
+    record = {"task": stored.task, "encoder": architecture, "preprocessing": preprocessing}
+    metadata = {"format": "pt", "format_version": str(formats.VERSION)}
+    metadata |= {key: json.dumps(value) for key, value in record.items()}
     storage.write_bytes(target, safetensors.numpy.save(tensors, metadata))
 
     remarks, file = [f"# {stored.about}"], str(paths.absolute(target))
     if stored.has_adapters:
-        remarks.append(
-            "# The task's adapters are left out: these are the weights that tasks share."
-        )
+        remarks.append("# The task's adapters are left out: these weights are those of all tasks.")
     if paths.is_remote(target):
         remarks.append(f"# First copy {file!a} to the working directory.")
         file = target.name

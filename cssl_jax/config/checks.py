@@ -5,11 +5,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from cssl_jax.config import names
-from cssl_jax.data.dataset import UNLABELLED
-from cssl_jax.data.scenarios import Data
+from cssl_jax.data import UNLABELLED, Data
 from cssl_jax.errors import UserError
-from cssl_jax.models.transformer import Transformer
-from cssl_jax.models.vit import ViT
+from cssl_jax.models import Transformer, ViT
 from cssl_jax.objectives.base import Objective
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy

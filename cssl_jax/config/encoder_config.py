@@ -17,6 +17,10 @@ class _EncoderConfig(ConfigDict):
         if key == "name":
             self.update({size: getattr(EncoderSettings(), size) for size in inherited})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:  # For copies.
+        super().__setstate__(state)
+        self.__dict__["inherited"] = state.get("inherited", ())
+
 
 def hand_over(config: ConfigDict) -> ConfigDict:
     """Marks the encoder's present sizes as the config's own, before a user or a flag changes it."""

@@ -73,10 +73,9 @@ def _unknown(key: str, known: list[str], config: ConfigDict) -> str:
     section, _, leaf = key.rpartition(".")
     if section in ("objective", "strategy"):
         own = [each for each in known if each.startswith(f"{section}.")]
-        others = (
-            f"Did you mean {nearest(key, own)}? It has {', '.join(own)}." if own else "It has none."
-        )
-        return f"The {section} {config[section].name} has no config key {key}. {others}"
+        hint = f"Did you mean {nearest(key, own)}? " if own else ""
+        hint += f"It has {', '.join(own) or 'none'}."
+        return f"The {section} {config[section].name} has no config key {key}. {hint}"
     # The right name in the wrong section is a likelier slip than one of a similar spelling.
     misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
     return f"There is no config key {key}. Did you mean {nearest(key, misplaced or known)}?"

@@ -13,16 +13,12 @@ from ml_collections import ConfigDict
 
 from cssl_jax import fields
 from cssl_jax.config import checks, names, own_methods, values
-from cssl_jax.data.augment.recipe import Augment
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.scenarios import Data, Scenario
+from cssl_jax.data import Augment, Data, DataSettings, Scenario, Views
 from cssl_jax.data.sources import readers
 from cssl_jax.data.sources.streams import Past
 from cssl_jax.evaluation.settings import EvaluationSettings
+from cssl_jax.models import ADAPTERS, ViT
 from cssl_jax.models.encoders import EncoderSettings
-from cssl_jax.models.model import ADAPTERS
-from cssl_jax.models.vit import ViT
 from cssl_jax.objectives.base import Objective
 from cssl_jax.strategies.base import Strategy
 from cssl_jax.training.checkpoints import CheckpointSettings

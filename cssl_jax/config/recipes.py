@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from cssl_jax.config import encoder_config
 from cssl_jax.config.plan import defaults
-from cssl_jax.data.augment.recipe import crop_and_flip
+from cssl_jax.data import crop_and_flip
 
 # Per 256 images, on (CIFAR, larger images).
 _RATES = {
@@ -114,23 +114,12 @@ def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) ->
         _adamw(config, 1e-3, base_batch_size=64, warmup_epochs=2.0)
     else:
         config.encoder.update(depths=(1, 1, 1, 1), width=16, stem="small")
-    _set_where_known(
-        config.objective,
-        projector_hidden_dim=hidden_dim,
-        embedding_dim=embedding_dim,
-        predictor_hidden_dim=hidden_dim,
-        queue_size=queue_size,
-        mask_size=4,
-        decoder_depth=1,
-        decoder_width=64,
-        decoder_heads=4,
-    )
-    _set_where_known(
-        config.strategy,
-        predictor_hidden_dim=hidden_dim,
-        carry_over=False,
-        teacher_statistics="stored",
-    )
+    for section in config.objective, config.strategy:
+        _set_where_known(section, projector_hidden_dim=hidden_dim, predictor_hidden_dim=hidden_dim)
+    _set_where_known(config.objective, embedding_dim=embedding_dim, queue_size=queue_size)
+    _set_where_known(config.objective, mask_size=4)
+    _set_where_known(config.objective, decoder_depth=1, decoder_width=64, decoder_heads=4)
+    _set_where_known(config.strategy, carry_over=False, teacher_statistics="stored")
     if objective == "supervised":
         config.evaluation.methods += ("head",)
     if strategy == "glad":
@@ -153,11 +142,8 @@ def _weigh_teacher(config: ConfigDict, data: str) -> None:
         "simsiam": 0.5,
         "vicreg": 8.0 if data == "domainnet" else 23.0,
     }
-    _set_where_known(
-        config.strategy,
-        distill_weight=25.0 if objective == "vicreg" else 1.0,
-        negative_weight=negative_weights.get(objective, 1.0),
-    )
+    _set_where_known(config.strategy, distill_weight=25.0 if objective == "vicreg" else 1.0)
+    _set_where_known(config.strategy, negative_weight=negative_weights.get(objective, 1.0))
 
 
 def _crop_and_flip(config: ConfigDict) -> None:

@@ -54,14 +54,10 @@ class Loader(contextlib.AbstractContextManager):
         batches = self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
         return console.track(batches, "Reading", len(starts))
 
-    def classes(self, images: np.ndarray) -> list[int]:
-        return self.dataset.classes_of(images)
-
     def batch(self, indices: np.ndarray) -> Batch:
         canvases, aspects = zip(*map(self._cache.read, indices.tolist()), strict=True)
-        return Batch(
-            np.stack(canvases), np.array(aspects, np.float32), self.dataset.labels[indices]
-        )
+        labels = self.dataset.labels[indices]
+        return Batch(np.stack(canvases), np.array(aspects, np.float32), labels)
 
     def _stream(self, steps: range, choose: Callable[[int], np.ndarray]) -> Generator[Batch]:
         if not steps:
@@ -69,8 +65,6 @@ class Loader(contextlib.AbstractContextManager):
         # Threads suffice: Pillow and the cache do their work without the interpreter's lock.
         options = grain.ReadOptions(self._workers, prefetch_buffer_size=self._workers)
         source = grain.MapDataset.range(steps.start, steps.stop, steps.step)
-        batches = source.map(
-            lambda step: self.batch(parallel.host_shard(choose(step)))
-        ).to_iter_dataset(options)
-        with contextlib.closing(iter(batches)) as iterator:
+        batches = source.map(lambda step: self.batch(parallel.host_shard(choose(step))))
+        with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
             yield from iterator

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.loader import Loader
-from cssl_jax.data.scenarios import Task
+from cssl_jax.data import Loader, Task, Views
 from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
 from cssl_jax.evaluation import features, knn, linear
 from cssl_jax.evaluation.metrics import accuracy, top_k
 from cssl_jax.evaluation.settings import PROBES, EvaluationSettings
-from cssl_jax.models.model import ADAPTERS, Model
+from cssl_jax.models import ADAPTERS, Model
 
 Metrics = dict[str, Any]  # Of one task: `top1`, `top5`, `loss`, ...
 Scores = dict[int, Metrics]  # By task.
@@ -45,7 +43,7 @@ class Evaluator:
         It chooses among the task's classes only, so that a joint run's head has no harder job.
         """
         head, labels = model.params["head"]["0"], self.loader.dataset.labels[images]
-        own = np.isin(classes, self.loader.classes(task.labelled))
+        own = np.isin(classes, self.loader.dataset.classes_of(task.labelled))
         kernel, bias = np.asarray(head["kernel"])[:, own], np.asarray(head["bias"])[own]
         logits, classes = self._features(model, images) @ kernel + bias, classes[own]
         losses = -scipy.special.log_softmax(logits, axis=1)[labels[:, None] == classes]
@@ -59,7 +57,7 @@ class Evaluator:
     def _finetune(self, encoder: Model, task: Task) -> Metrics:
         recipe, images = self.settings.finetune, self._labelled(task.labelled)
         tuned = recipe.train(encoder, self.views.data, self.loader, images, self.seed)
-        return self.with_head(tuned, np.array(self.loader.classes(images)), task, task.test)
+        return self.with_head(tuned, np.unique(self.loader.dataset.labels[images]), task, task.test)
 
     def _probe(
         self, encoder: Model, methods: Sequence[str], chosen: dict[int, Task]

@@ -9,11 +9,9 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.batch import Batch
-from cssl_jax.data.loader import Loader
+from cssl_jax.data import Batch, Loader, Views
 from cssl_jax.errors import UserError
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.ops import parallel
 
 Measure = Callable[[Views, Any, Batch], Any]  # It gives arrays [view, image, ...].

@@ -6,12 +6,9 @@ import functools
 import flax.linen as nn
 import numpy as np
 
-from cssl_jax.data.augment.recipe import crop_and_flip
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.loader import Loader
+from cssl_jax.data import DataSettings, Loader, Views, crop_and_flip
 from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Plural, Positive, Probability
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.objectives.supervised import Supervised
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy

@@ -11,16 +11,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from cssl_jax.data.augment.recipe import crop_and_flip
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.batch import Batch
+from cssl_jax.data import Batch, Views, crop_and_flip
 from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.data.shuffling import Purpose
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation.metrics import top_k
 from cssl_jax.fields import Count, Fraction, Positive, Probability
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import Model
+from cssl_jax.models import MLP, Model
 from cssl_jax.ops import parallel
 from cssl_jax.system import console
 

@@ -1,7 +1,7 @@
 """The config's `evaluation` section."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation.finetune import FineTuning
@@ -10,7 +10,7 @@ from cssl_jax.fields import Count, Fraction, Natural, Positive, ProperFraction, 
 
 SizeOrZero = Annotated[int, Range(lambda v: v == 0 or 4 <= v <= 1024, "0, or between 4 and 1024")]
 TaskOrNone = Annotated[int, Range(lambda v: v >= -1, "a task's number, or -1 for none")]
-PROBES = ("linear", "knn")
+PROBES: Final = ("linear", "knn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +31,7 @@ class Transfer:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationSettings:
-    methods: tuple[Literal["linear", "knn", "finetune", "head", "attention"], ...] = (
-        "linear",
-        "knn",
-    )
+    methods: tuple[Literal["linear", "knn", "finetune", "head", "attention"], ...] = PROBES
     encoders: Literal["all", "first_and_last", "last"] = "all"
     tasks: tuple[Natural, ...] = ()  # Empty for all.
     split: Literal["test", "validation"] = "test"

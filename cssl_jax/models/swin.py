@@ -55,9 +55,8 @@ class Swin(Transformer):
         for i, (name, shape) in enumerate(self.blocks.items()):
             if x.shape[-1] != shape.width:
                 x = Merging(shape.layout.grid, name=name.replace("blocks.0", "downsample"))(x)
-            x = self.block_class(train)(shape, _EPSILON, name=name)(
-                x, None if kept is None else kept[i]
-            )
+            block = self.block_class(train)(shape, _EPSILON, name=name)
+            x = block(x, None if kept is None else kept[i])
         x = layer_norm("norm", _EPSILON)(x)
         return x.mean(axis=-2) if pooled else x
 
@@ -70,8 +69,7 @@ class Merging(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         views, images, _, width = x.shape
-        x = x.reshape(views, images, self.grid, 2, self.grid, 2, width).transpose(
-            0, 1, 2, 4, 5, 3, 6
-        )
+        x = x.reshape(views, images, self.grid, 2, self.grid, 2, width)
+        x = x.transpose(0, 1, 2, 4, 5, 3, 6)
         x = layer_norm("norm", _EPSILON)(x.reshape(views, images, -1, 4 * width))
         return transformer_linear(2 * width, "reduction", bias=False)(x)

@@ -82,8 +82,5 @@ class PatchEmbedding(nn.Module):
 def patchify(images: Array, size: int) -> Array:
     """[..., side, side, channel] as [..., patch, size × size × channel], both row by row."""
     lead, grid = images.shape[:-3], images.shape[-2] // size
-    return (
-        images.reshape(*lead, grid, size, grid, size, -1)
-        .swapaxes(-4, -3)
-        .reshape(*lead, grid**2, -1)
-    )
+    patches = images.reshape(*lead, grid, size, grid, size, -1).swapaxes(-4, -3)
+    return patches.reshape(*lead, grid**2, -1)

@@ -51,9 +51,8 @@ class ViT(Transformer):
         first = self.param("cls_token", normal(1e-6), (1, 1, self.width)) + positions[:, :1]
         x = jnp.concatenate([jnp.broadcast_to(first, x[..., :1, :].shape), x], axis=-2)
         for i, (name, shape) in enumerate(self.blocks.items()):
-            x = self.block_class(train)(shape, EPSILON, name=name)(
-                x, None if kept is None else kept[i]
-            )
+            block = self.block_class(train)(shape, EPSILON, name=name)
+            x = block(x, None if kept is None else kept[i])
         x = layer_norm("norm", EPSILON)(x)
         if not pooled:
             return x

@@ -15,8 +15,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from cssl_jax.data.batch import Batch
-from cssl_jax.models.model import Model
+from cssl_jax.data import Batch
+from cssl_jax.models import Model
 from cssl_jax.ops import losses, parallel
 
 

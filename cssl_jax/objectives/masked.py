@@ -10,13 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax.data.batch import Batch
+from cssl_jax.data import Batch
 from cssl_jax.fields import Count, ProperFraction
-from cssl_jax.models.decoders import MAEDecoder, MaskToken
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import Model
+from cssl_jax.models import MLP, Model, ViT
+from cssl_jax.models.heads import MAEDecoder, MaskToken
 from cssl_jax.models.transformer import Replaced, Transformer, patchify
-from cssl_jax.models.vit import ViT
 from cssl_jax.objectives.base import Forward, Objective
 from cssl_jax.ops import parallel
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 
 PARTS = ("encoder", "projector")
 

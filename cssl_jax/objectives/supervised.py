@@ -9,12 +9,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from cssl_jax.data import Batch
 from cssl_jax.data.augment import mixing
-from cssl_jax.data.batch import Batch
 from cssl_jax.fields import BelowOne, NonNegative, Probability
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import Model
-from cssl_jax.models.transformer import Transformer
+from cssl_jax.models import MLP, Model, Transformer
 from cssl_jax.objectives.base import Forward, Objective
 from cssl_jax.ops import parallel
 

@@ -6,10 +6,9 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from cssl_jax.data.batch import Batch
+from cssl_jax.data import Batch
 from cssl_jax.fields import Count, NonNegative
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import Model
+from cssl_jax.models import MLP, Model
 from cssl_jax.objectives.base import Forward, TwoView
 from cssl_jax.ops import losses, parallel
 

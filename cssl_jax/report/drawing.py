@@ -13,6 +13,7 @@ from cssl_jax.report.escaping import printable
 CREATOR = "cssl-jax report"
 DPI = 200
 
+_METADATA: dict = {"pdf": {"Creator": CREATOR, "CreationDate": None}, "png": {"Software": CREATOR}}
 _STYLE = {
     "text.parse_math": False,  # A class may be named "$5".
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
@@ -34,11 +35,8 @@ _CJK_FONTS = (
 
 def render(draw: Callable[[], Figure], kind: str) -> bytes:
     content = io.BytesIO()
-    metadata = (
-        {"Creator": CREATOR, "CreationDate": None} if kind == "pdf" else {"Software": CREATOR}
-    )
     with matplotlib.style.context(["default", {**_STYLE, "font.family": list(_fonts())}]):
-        draw().savefig(content, format=kind, dpi=DPI, metadata=metadata)
+        draw().savefig(content, format=kind, dpi=DPI, metadata=_METADATA[kind])
     return content.getvalue()
 
 

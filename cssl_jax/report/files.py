@@ -31,12 +31,8 @@ def write(runs: Sequence[Path], out: Path, figures: str) -> tuple[Report, str]:
         _check_replaceable(file)
 
     report = Report(opened, figures)
-    every_table = report.summaries + report.by_task
-    files = {
-        out: report.html(),
-        csv: tables.as_csv(every_table),
-        latex: tables.as_latex(every_table),
-    }
+    both = report.summaries + report.by_task
+    files = {out: report.html(), csv: tables.as_csv(both), latex: tables.as_latex(both)}
     drawn = {folder / name: content for name, content in report.files.items()}
     for file in drawn:
         _check_replaceable(file)

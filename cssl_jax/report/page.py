@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from cssl_jax.data.scenarios import Data
+from cssl_jax.data import Data
 from cssl_jax.report import columns, drawing, escaping, figures, groups, measures, samples, tables
 from cssl_jax.report.groups import Snapshot
 from cssl_jax.runs.directory import Run

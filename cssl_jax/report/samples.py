@@ -10,11 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.batch import Batch
-from cssl_jax.data.dataset import UNLABELLED, Dataset
-from cssl_jax.data.loader import Loader
-from cssl_jax.data.scenarios import Data, Task
+from cssl_jax.data import UNLABELLED, Batch, Data, Dataset, Loader, Task, Views
 from cssl_jax.data.shuffling import sample
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import features

@@ -11,10 +11,9 @@ import jax
 import numpy as np
 
 from cssl_jax.config.plan import Plan, resolve
-from cssl_jax.data.dataset import Dataset
+from cssl_jax.data import Dataset
 from cssl_jax.errors import UserError
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import ADAPTERS, Model
+from cssl_jax.models import ADAPTERS, MLP, Model
 from cssl_jax.models.weights import torch_names, weight_files
 from cssl_jax.runs import provenance
 from cssl_jax.runs.results import Results

@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array
 from PIL import Image
 
-from cssl_jax.data.dataset import DataSettings
+from cssl_jax.data import DataSettings
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
 from cssl_jax.data.sources.loose_images import ImageLike
 from cssl_jax.errors import UserError, some
 from cssl_jax.evaluation.features import finite
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.runs.directory import Run
 from cssl_jax.system import console, paths
 
@@ -56,10 +56,9 @@ class StoredEncoder:
     def about(self) -> str:
         """One line, with none of the user's text."""
         when = "before any training in this run" if self.task is None else f"after task {self.task}"
-        caveat = (
-            " That is the latest so far: the run has not finished." if self.is_provisional else ""
-        )
-        return f"The encoder is {self.run.plan.encoder.name}, as it was {when}.{caveat}"
+        if self.is_provisional:
+            when += ". That is the latest so far: the run has not finished"
+        return f"The encoder is {self.run.plan.encoder.name}, as it was {when}."
 
     @property
     def has_adapters(self) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cssl_jax.data.loader import Loader
-from cssl_jax.data.scenarios import Task
+from cssl_jax.data import Loader, Task
 from cssl_jax.data.shuffling import sample
 from cssl_jax.evaluation import features, metrics
 from cssl_jax.runs.directory import Run

@@ -11,8 +11,8 @@ import numpy as np
 
 from cssl_jax.config.plan import Plan
 from cssl_jax.errors import UserError, first_line
+from cssl_jax.models import Model
 from cssl_jax.models.encoders import SIZES, EncoderSettings
-from cssl_jax.models.model import Model
 from cssl_jax.models.weights import weight_files
 from cssl_jax.models.weights.torch_names import to_torch
 from cssl_jax.runs.directory import Run
@@ -89,9 +89,7 @@ def _locate(source: str, download: bool) -> Source:
             )
         path = path / formats.ENCODERS / formats.weights_name(run.encoder_tasks[-1])
     if path.is_file():
-        if not (
-            path.parent.name == formats.ENCODERS and (path.parents[1] / formats.TASKS).exists()
-        ):
+        if path.parent.name != formats.ENCODERS or not (path.parents[1] / formats.TASKS).exists():
             return Source(path)
         theirs = Run.open(path.parents[1]).plan
         return Source(path, theirs.encoder, (theirs.data.mean, theirs.data.std))

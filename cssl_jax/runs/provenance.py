@@ -23,14 +23,10 @@ _PACKAGES += ["scipy", "pillow", "tensorflow-datasets"]
 
 def record(files: SharedFolder, tasks: list[formats.TaskRecord], run_step: int) -> None:
     """Adds an entry for the training from `run_step` on, unless the last entry still holds."""
-    devices = parallel.devices()
+    devices, hosts = parallel.devices(), jax.process_count()
     now = {
         "versions": {"python": platform.python_version(), **_versions()},
-        "devices": {
-            "kind": devices[0].device_kind,
-            "count": len(devices),
-            "hosts": jax.process_count(),
-        },
+        "devices": {"kind": devices[0].device_kind, "count": len(devices), "hosts": hosts},
         "commit": _commit(),
         "data": digest(task["fingerprint"] for task in tasks),
     }
@@ -66,9 +62,8 @@ def _commit() -> Any:
     with contextlib.suppress(OSError, subprocess.SubprocessError, ImportError, KeyError):
         if (root / ".git").exists():
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return (
-                subprocess.check_output(command, cwd=root, stderr=subprocess.PIPE).decode().strip()
-            )
+            output = subprocess.check_output(command, cwd=root, stderr=subprocess.PIPE)
+            return output.decode().strip()
         source = metadata.distribution("cssl-jax").read_text("direct_url.json")
         return json.loads(source or "{}")["vcs_info"]["commit_id"]
     return None

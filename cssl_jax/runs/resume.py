@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cssl_jax.errors import UserError
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.models.weights import torch_names
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import Results

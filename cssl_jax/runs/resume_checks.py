@@ -8,8 +8,7 @@ import numpy as np
 
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
-from cssl_jax.data.dataset import Dataset
-from cssl_jax.data.scenarios import Data, Task
+from cssl_jax.data import Data, Dataset, Task
 from cssl_jax.data.sources.streams import Past
 from cssl_jax.errors import UserError, some
 from cssl_jax.runs.directory import Run
@@ -114,9 +113,8 @@ def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> 
     same = agreeing(stored, found)
     remedy = "Restore that folder" + (", or remove it whole." if same < trained else ".")
     if same >= trained and (not ended or any(at.ended and at.task == ended - 1 for at in saved)):
-        again = (
-            run.path / formats.CHECKPOINTS / str(at.number) for at in saved if at.task >= ended
-        )
+        folder = run.path / formats.CHECKPOINTS
+        again = (folder / str(at.number) for at in saved if at.task >= ended)
         remedy += f" To begin its task again, remove {some(again, 99)}."
     _refuse(_difference(stored[:begun], found[:begun]), run, dataset, remedy)
     if begun and len(found) > begun and plan.strategy.merges_tasks:

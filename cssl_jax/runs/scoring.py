@@ -8,15 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.loader import Loader
-from cssl_jax.data.scenarios import Scenario, Task
+from cssl_jax.data import Dataset, DataSettings, Loader, Scenario, Task, Views
 from cssl_jax.data.sources import readers
 from cssl_jax.errors import UserError, some
 from cssl_jax.evaluation import metrics
 from cssl_jax.evaluation.evaluator import Evaluator, Scores
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.runs import feature_statistics, resume_checks
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import UNTRAINED
@@ -108,7 +105,7 @@ class Scorer(contextlib.AbstractContextManager):
         evaluation, scenario = self.plan.evaluation, self.plan.scenario
         resplit = evaluation.validation != self.run.plan.evaluation.validation
         if evaluation.transfer or resplit or scenario.is_open_ended:
-            classes_of = self._evaluator.loader.classes
+            classes_of = self._evaluator.loader.dataset.classes_of
             tasks = [(len(t.test), classes_of(t.labelled)) for t in self._evaluator.tasks]
         else:
             tasks = [(task["test_images"], task["classes"]) for task in self.run.tasks]

@@ -6,7 +6,7 @@ from typing import Any, cast
 import jax
 
 from cssl_jax.fields import NonNegative
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.objectives.base import Contrastive, Forward, TwoView
 from cssl_jax.ops import parallel
 from cssl_jax.ops.buffers import Queue

@@ -7,8 +7,7 @@ import flax.linen as nn
 
 from cssl_jax.errors import UserError
 from cssl_jax.fields import Count, NonNegative
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import Model
+from cssl_jax.models import MLP, Model
 from cssl_jax.objectives.base import Forward, Objective, TwoView
 from cssl_jax.strategies.base import StepLoss, TaskStart
 from cssl_jax.strategies.teacher import WithTeacher

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cssl_jax.fields import NonNegative, Positive
-from cssl_jax.models.model import ADAPTERS, Model
-from cssl_jax.models.transformer import Transformer
+from cssl_jax.models import ADAPTERS, Model, Transformer
 from cssl_jax.objectives.base import Forward, Objective
 from cssl_jax.strategies.base import StepLoss, Strategy, TaskStart
 

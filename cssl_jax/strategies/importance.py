@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from cssl_jax.fields import NonNegative, Positive
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.objectives.base import Forward, TaskEnd
 from cssl_jax.strategies.base import StepLoss, StepUpdate, Strategy, TaskStart
 
@@ -26,12 +26,8 @@ class Anchored(Strategy):
         return task.model, {"anchor": encoder, "importance": importance}
 
     def penalty(self, encoder: Any, state: Any) -> Array:
-        each = jax.tree.map(
-            lambda w, anchor, importance: importance * (w - anchor) ** 2,
-            encoder,
-            state["anchor"],
-            state["importance"],
-        )
+        moved = optax.tree.sub(encoder, state["anchor"])
+        each = jax.tree.map(lambda importance, d: importance * d**2, state["importance"], moved)
         return self.weight * jnp.asarray(optax.tree.sum(each))
 
     def loss(self, step: StepLoss) -> Forward:

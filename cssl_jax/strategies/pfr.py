@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any
 
 from cssl_jax.fields import Count, NonNegative
-from cssl_jax.models.heads import MLP
-from cssl_jax.models.model import Model
+from cssl_jax.models import MLP, Model
 from cssl_jax.objectives.base import Forward
 from cssl_jax.ops.losses import cosine
 from cssl_jax.strategies.base import StepLoss, TaskStart

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from jax import Array
 
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.strategies.base import StepLoss, Strategy, TaskStart
 
 

@@ -19,23 +19,13 @@ POSITION_KEYS = ("task", "run_step", "ended")
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
 
 # A checkpoint's array is named by its path in the state, as in `model.params.encoder.conv1.kernel`.
-# Keys of dicts stand as they are. These are the attributes, each with its stored name.
+# Keys of dicts stand as they are. These stand for each class's fields, in the order of the fields.
 CHECKPOINT_KEYS = {
-    "TrainState": {
-        "model": "model",
-        "opt_state": "opt_state",
-        "objective": "objective",
-        "strategy": "strategy",
-        "seed": "seed",
-        "task": "task",
-        "step": "step",
-        "steps": "steps",
-        "steps_per_epoch": "steps_per_epoch",
-    },
-    "Model": {"params": "params", "batch_stats": "batch_stats"},
-    "Queue": {"entries": "entries", "pointer": "pointer"},
-    "Reservoir": {"items": "items", "seen": "seen"},
-    "Batch": {"canvases": "canvases", "aspects": "aspects", "labels": "labels", "views": "views"},
+    "TrainState": "model opt_state objective strategy seed task step steps steps_per_epoch",
+    "Model": "params batch_stats",
+    "Queue": "entries pointer",
+    "Reservoir": "items seen",
+    "Batch": "canvases aspects labels views",
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from cssl_jax.data.batch import Batch
+from cssl_jax.data import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.fields import Count, Natural, Plural
 from cssl_jax.ops import parallel
@@ -60,7 +60,7 @@ class Trainer:
 
     def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
         per_epoch = steps_per_epoch(len(images), self.settings.batch_size)
-        steps, classes = self.settings.steps(len(images)), self.loader.classes(images)
+        steps, classes = self.settings.steps(len(images)), self.loader.dataset.classes_of(images)
         begun = self.train_step.begin_task(state, index, steps, per_epoch, classes)
         if self.checkpoints and len({jax.tree.structure(each) for each in (state, begun)}) > 1:
             self.train_step.release_compiled()  # Or a state that grows would leave one per task.

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from cssl_jax.errors import UserError, some
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.system import formats
 
 T = TypeVar("T")
@@ -42,14 +42,14 @@ def by_name(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     if jax.tree_util.all_leaves([tree]):
         yield ".".join(path), tree
         return
-    is_ours = type(tree).__module__.startswith("cssl_jax.")
-    for key, child in jax.tree_util.flatten_one_level_with_keys(tree)[0]:
-        name = jax.tree_util.keystr((key,), simple=True)
-        name = formats.CHECKPOINT_KEYS[type(tree).__name__][name] if is_ours else name
+    children = list(jax.tree_util.flatten_one_level_with_keys(tree)[0])
+    names = [jax.tree_util.keystr((key,), simple=True) for key, _ in children]
+    if type(tree).__module__.startswith("cssl_jax."):
+        names = formats.CHECKPOINT_KEYS[type(tree).__name__].split()
+    for name, (_, child) in zip(names, children, strict=True):
         # The one link of the optimiser's chain that has a state may be anywhere in it.
-        yield from by_name(
-            child, path if path == ("opt_state",) and name.isdecimal() else (*path, name)
-        )
+        is_link = path == ("opt_state",) and name.isdecimal()
+        yield from by_name(child, path if is_link else (*path, name))
 
 
 def require_storable(state: TrainState) -> None:

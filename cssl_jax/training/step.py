@@ -14,10 +14,9 @@ import optax
 from flax.core import FrozenDict
 from jax import Array
 
-from cssl_jax.data.augment.views import Views
-from cssl_jax.data.batch import Batch
+from cssl_jax.data import Batch, Views
 from cssl_jax.errors import UserError
-from cssl_jax.models.model import Model
+from cssl_jax.models import Model
 from cssl_jax.objectives.base import Forward, Objective, TaskEnd
 from cssl_jax.ops import losses, parallel
 from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskStart
@@ -44,9 +43,8 @@ class TrainStep:
         """The state before any task, with the encoder `start` or a random one."""
         encoder_key, heads_key, objective_key = jax.random.split(jax.random.key(seed), 3)
         model = start or Model().add("encoder", self.encoder, encoder_key)
-        model = model.replace(
-            modules=FrozenDict(encoder=self.encoder), in_bfloat16=self.in_bfloat16
-        )
+        modules: FrozenDict = FrozenDict(encoder=self.encoder)
+        model = model.replace(modules=modules, in_bfloat16=self.in_bfloat16)
         for i, (name, head) in enumerate(self.objective.heads(self.encoder).items()):
             model = model.add(name, head, jax.random.fold_in(heads_key, i))
         objective = self.objective.init(objective_key, model)
@@ -189,10 +187,8 @@ class TrainStep:
         peak, constant = self.optimizer.peak_rate(batch_size), self.objective.constant_rate_parts
         params = state.model.params
         by_part: Params = {name: peak if name in constant else rate for name in params}
-        by_part["encoder"] = {
-            name: rate * self.optimizer.layer_factor(self.encoder, name)
-            for name in params["encoder"]
-        }
+        factor = functools.partial(self.optimizer.layer_factor, self.encoder)
+        by_part["encoder"] = {layer: rate * factor(layer) for layer in params["encoder"]}
         return rate, jax.tree.broadcast(by_part, params)
 
 

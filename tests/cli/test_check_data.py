@@ -71,7 +71,7 @@ def test_labels_are_needed_only_for_what_is_trained(tmp_path):
 
 def test_names_are_printed_as_text(tmp_path):
     os.truncate(write(tmp_path, *numbered("."), "\x1b[2J\n\udce9.png") / "\x1b[2J\n\udce9.png", 0)
-    assert r"\x1b[2J\n\udce9.png is not an image" in check(tmp_path)[0]
+    assert r"\x1b[2J\n\xe9.png is not an image" in check(tmp_path)[0]
 
 
 def test_images_in_arrays_are_compared_too():

@@ -15,7 +15,7 @@ from cssl_jax import api, load_encoder
 from cssl_jax.cli.embed import embed
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.errors import UserError
-from cssl_jax.runs import directory
+from cssl_jax.runs import directory, encoders
 
 PIXELS = np.stack([noise(tiny.SIZE, tiny.SIZE, seed) for seed in range(4)])
 

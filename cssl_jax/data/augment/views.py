@@ -43,9 +43,8 @@ class Views:
             box = jnp.concatenate([(side - shape) / 2, shape])
             return image_ops.resized_crop(image, box, self.data.image_size)
 
-        return batch.replace(
-            views=self._normalise(jax.vmap(crop)(_planar(batch), batch.aspects)[None])
-        )
+        crops = jax.vmap(crop)(_planar(batch), batch.aspects)
+        return batch.replace(views=self._normalise(crops[None]))
 
     def batch_like(self, size: int = 1) -> Batch:
         side = self.data.canvas_size

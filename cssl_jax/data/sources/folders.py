@@ -95,7 +95,7 @@ def _splits(top: Folder, settings: DataSettings, notes: list[str]) -> tuple[Fold
                 f"or give that folder alone. If {tests[0].name} is a class, {_AS_CLASSES}."
             )
         return top, []
-    if not train.has_images():
+    if not train.has_images:
         raise UserError(f"{train.path} holds no images. Put those to train on there.")
     if unused := [f.prefix for f in top.filled() if f not in (train, *tests)] + top.images():
         notes.append(

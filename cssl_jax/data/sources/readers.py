@@ -113,7 +113,7 @@ def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key
             return domain_lists.read(level.path, settings, domains)
     if stream:
         return streams.read(top, settings)
-    if not (top.has_images() if name == "folder" else has_split):
+    if not (top.has_images if name == "folder" else has_split):
         held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
         raise UserError(
             f"No data set was found in {root}, which holds {held}.\n{_remedy(name, key)}"
@@ -148,9 +148,8 @@ def _from_tfds_home(settings: DataSettings, domains: Sequence[str], key: str) ->
 
 
 def _tfds_names(name: str, domains: Sequence[str]) -> list[str]:
-    return (
-        [f"{name}/{d}" for d in domains] if name == "domainnet" else [_TFDS_NAMES.get(name, name)]
-    )
+    family = _TFDS_NAMES.get(name, name)
+    return [f"{family}/{domain}" for domain in domains] if name == "domainnet" else [family]
 
 
 def _read_tfds(prepared: list[Path], settings: DataSettings, domains: Sequence[str]) -> Dataset:

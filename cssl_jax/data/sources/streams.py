@@ -36,7 +36,7 @@ def read(top: Folder, settings: DataSettings) -> Dataset:
         )
     parts, told = {}, collections.defaultdict(list)
     for name, folder in folders.by_name(top.folders()).items():
-        if folder.has_images():
+        if folder.has_images:
             parts[name] = folders.read(folder.as_root(), settings, is_task=True)
         has_images = name in parts and len(parts[name].labels)
         for note in parts[name].notes if has_images else [_NO_TASK]:

@@ -37,7 +37,7 @@ class Folder:
         return list(self._folders.values())
 
     def filled(self) -> list[Self]:
-        return [folder for folder in self.folders() if folder.has_images()]
+        return [folder for folder in self.folders() if folder.has_images]
 
     def files(self, deep: bool = False) -> list[str]:
         found = []
@@ -61,12 +61,9 @@ class Folder:
     def images(self, deep: bool = False) -> list[str]:
         return [file for file in self.files(deep) if is_image(file)]
 
-    def has_images(self) -> bool:
-        return self._has_images
-
     @functools.cached_property
-    def _has_images(self) -> bool:
-        return bool(self.images()) or any(folder.has_images() for folder in self.folders())
+    def has_images(self) -> bool:
+        return bool(self.images()) or any(folder.has_images for folder in self.folders())
 
     @functools.cached_property
     def _folders(self) -> dict[str, Self]:

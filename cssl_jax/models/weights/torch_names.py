@@ -8,12 +8,7 @@ from flax import traverse_util
 from cssl_jax.errors import UserError, some
 from cssl_jax.models.model import Model
 
-_LEAVES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
-}
+_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 # Kernels are [h, w, in, out] and [in, out] here, [out, in, h, w] and [out, in] there.
 _KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
 
