@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 
 ANEW = (
@@ -37,9 +38,8 @@ def explaining_memory() -> Iterator[None]:
     """Turns a lack of memory, on the host or on a device, into advice."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        status = getattr(error, "error_code_string", None)  # XLA's.
-        if not isinstance(error, MemoryError) and status != "RESOURCE_EXHAUSTED":
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not isinstance(error, MemoryError) and xla_status(error) != "RESOURCE_EXHAUSTED":
             raise
         raise UserError(
             f"There is not enough memory ({first_line(error)}).\nLower train.batch_size or "
@@ -47,6 +47,13 @@ def explaining_memory() -> Iterator[None]:
             "devices or train.rematerialize=True. If it happened while scoring, lower "
             f"evaluation.batch_size or evaluation.finetune.batch_size.\n{ANEW}"
         ) from error
+
+
+def xla_status(error: BaseException) -> str | None:
+    """The status code of an error that came from XLA."""
+    # From a compiled function's second call on, JAX raises a bare ValueError that starts with it.
+    bare = re.match(r"([A-Z_]+): ", str(error)) if type(error) is ValueError else None
+    return bare[1] if bare else getattr(error, "error_code_string", None)
 
 
 def first_line(error: BaseException) -> str:

@@ -7,11 +7,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from cssl_jax import __version__
 from cssl_jax.cli import check_data, embed, evaluate, export, flags, report, train
-from cssl_jax.errors import UserError, explain, first_line
+from cssl_jax.errors import UserError, explain, first_line, xla_status
 from cssl_jax.system import console, hosts, process
 
 # Each takes its flags by name, and returns the text to print.
@@ -65,11 +63,11 @@ def _run(argv: Sequence[str]) -> int:
     except Exception as error:
         if not hosts.are_several():
             raise
-        if isinstance(error, jax.errors.JaxRuntimeError):
+        if xla_status(error):
             print(f"Error: {first_line(error)}", file=sys.stderr)
+            print("A host may be lost. Start all again to go on.", file=sys.stderr)
         else:
             traceback.print_exc()
-        print("A host may be lost. Start all again to go on.", file=sys.stderr)
         return 1
     return 0
 

@@ -35,7 +35,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 PLACES = {
     "step": (Monitor, "advance", 8),
     "save": (checkpoints.Checkpoints, "_write", 2),
-    "checksums": (storage, "checksum", 12),
+    "checksums": (storage, "checksum", 8),
     "task's end": (TrainStep, "end_task", 1),
     "score": (Evaluator, "_classify", 2),
     "file": (storage, "write_bytes", 6),

@@ -54,9 +54,8 @@ def check_evaluation(plan: "Plan") -> None:
     attaches = evaluation.adapters_from >= 0
     if "attention" in evaluation.methods and not isinstance(encoder, Transformer):
         raise UserError(f"{plan.encoder.name} has no attention. Remove it from evaluation.methods.")
-    if "head" in evaluation.methods and (
-        evaluation.transfer or "head" not in plan.train_step.objective.task_parts
-    ):
+    classifies = plan.objective.classifies and plan.train_step.objective.classifies
+    if "head" in evaluation.methods and (evaluation.transfer or not classifies):
         raise UserError(
             "Only a supervised run has heads, and only for its own tasks. "
             "Remove head from evaluation.methods."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FrozenConfigDict
 
 from cssl_jax.models.encoders import SIZE_KEYS, EncoderSettings
 
@@ -11,21 +11,17 @@ class _EncoderConfig(ConfigDict):
     """Setting `name` resets the sizes that came with the config, and keeps those set since."""
 
     def __setitem__(self, key: str, value: Any) -> None:
+        chosen = self.__dict__.setdefault("chosen", set())
+        if key in self:  # Otherwise a new section, or a copy, is being filled.
+            chosen.add(key)
+            if key == "name":
+                for size in {*SIZE_KEYS} - chosen:
+                    super().__setitem__(size, getattr(EncoderSettings(), size))
         super().__setitem__(key, value)
-        inherited = self.__dict__.get("inherited", ())
-        self.__dict__["inherited"] = tuple(size for size in inherited if size != key)
-        if key == "name":
-            self.update({size: getattr(EncoderSettings(), size) for size in inherited})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:  # For copies.
-        super().__setstate__(state)
-        self.__dict__["inherited"] = state.get("inherited", ())
 
 
 def hand_over(config: ConfigDict) -> ConfigDict:
     """Marks the encoder's present sizes as the config's own, before a user or a flag changes it."""
-    section = _EncoderConfig(dict(config.get("encoder", {})), type_safe=False)
-    section.__dict__["inherited"] = SIZE_KEYS
-    if "encoder" in config:
-        config.encoder = section.lock()
+    if "encoder" in config and not isinstance(config, FrozenConfigDict):
+        config.encoder = _EncoderConfig(config.encoder.to_dict(), type_safe=False).lock()
     return config

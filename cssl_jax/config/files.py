@@ -30,9 +30,7 @@ def load_config(config: str) -> ConfigDict:
         if get_config is None:
             raise UserError(f"{file} needs a function get_config() that returns the config.")
         if methods and not inspect.signature(get_config).parameters:
-            raise UserError(
-                f"{file} fixes its methods. Remove `:{methods}`, or use another config."
-            )
+            raise UserError(f"{file} fixes its methods. Remove `:{methods}`, or use another one.")
         loaded = get_config(methods) if methods else get_config()
     except UserError:
         raise

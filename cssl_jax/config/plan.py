@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def has_adapters(self) -> bool:
-        return ADAPTERS in getattr(self.own.get("strategy", self.strategy), "task_parts", ())
+        return ADAPTERS in self.strategy.task_parts and "strategy" not in self.own
 
     @property
     def centre_views(self) -> Views:

@@ -73,7 +73,8 @@ class Objective(abc.ABC):
         uses_labels: Whether it needs `batch.labels`. Images without one are then refused.
         takes_gradient: If False, the steps run `loss` and `update`, and train no weight.
         constant_rate_parts: The parts that keep the peak learning rate.
-        task_parts: The parts that belong to one task, and are stored apart from its encoder.
+        task_parts: The parts that belong to one task, and are stored in `heads/` if it has them.
+        classifies: Whether its `head` is a linear classifier over its state's `classes`.
         drops_patches: Whether the encoder sees only some of an image's patches.
     """
 
@@ -81,7 +82,8 @@ class Objective(abc.ABC):
     uses_labels: ClassVar[bool] = False
     takes_gradient: ClassVar[bool] = True
     constant_rate_parts: ClassVar[tuple[str, ...]] = ()
-    task_parts: ClassVar[tuple[str, ...]] = ()
+    task_parts: ClassVar[tuple[str, ...]] = ("head",)
+    classifies: ClassVar[bool] = False
     drops_patches: ClassVar[bool] = False
 
     def refusal(self, encoder: nn.Module) -> str | None:
@@ -137,10 +139,6 @@ class Objective(abc.ABC):
     def end_task(self, task: TaskEnd) -> tuple[Model, Any]:
         """The model and the state after a task. It runs before the strategy's hooks."""
         return task.model, task.state
-
-    def task_arrays(self, state: Any) -> dict[str, Any]:
-        """Arrays of the state that are stored with the `task_parts`, by name."""
-        return {}
 
 
 class TwoView(Objective):

@@ -9,11 +9,9 @@ from cssl_jax.models import Model
 PARTS = ("encoder", "projector")
 
 
-def ema_update(
-    momentum: Model, online: Model, decay: tuple[float, float], progress: Array
-) -> Model:
+def ema_update(target: Model, online: Model, decay: tuple[float, float], progress: Array) -> Model:
     """ξ ← m ξ + (1 - m) θ, with m rising along a cosine from the first decay to the second."""
     first, last = decay
     m = last - (last - first) * (1 + jnp.cos(jnp.pi * progress)) / 2
-    params = optax.incremental_update(online.only(*PARTS).params, momentum.params, 1 - m)
-    return momentum.replace(params=params)
+    params = optax.incremental_update(online.only(*PARTS).params, target.params, 1 - m)
+    return target.replace(params=params)

@@ -28,16 +28,13 @@ class Supervised(Objective):
 
     uses_labels = True
     views = 1
-    task_parts = ("head",)
+    classifies = True
 
     def begin_task(
         self, state: Any, model: Model, classes: np.ndarray, key: Array
     ) -> tuple[Model, Any]:
         head = MLP((model.feature_dim, len(classes)))
         return model.add("head", head, key), {"classes": classes.astype(np.int32)}
-
-    def task_arrays(self, state: Any) -> dict[str, Any]:
-        return {"classes": state["classes"]}
 
     def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
         mix_key, path_key = jax.random.split(key)

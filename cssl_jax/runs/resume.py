@@ -65,7 +65,7 @@ def forget_from(run: Run, row: int, results: Results) -> None:
 
 def store(run: Run, step: TrainStep, state: TrainState) -> None:
     """The encoder, and beside it whatever the methods declare to be the task's own."""
-    own = {name: np.asarray(x) for name, x in step.objective.task_arrays(state.objective).items()}
-    for part in *step.objective.task_parts, *step.strategy.task_parts:
+    own = {"classes": np.asarray(state.objective["classes"])} if step.objective.classifies else {}
+    for part in {*step.objective.task_parts, *step.strategy.task_parts} & {*state.model.params}:
         own |= {f"{part}.{n}": x for n, x in torch_names.to_torch(state.model, part).items()}
     run.write_encoder(run.stages[int(state.task)][-1], state.model, own)

@@ -14,7 +14,8 @@ OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT)
 RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"
 
-STATE, POSITION = "state", "position"  # A checkpoint's two items.
+# In a checkpoint: Orbax's item, and JSON with its place in the run and its `files`' checksums.
+STATE, POSITION = "state", "position/metadata"
 POSITION_KEYS = ("task", "run_step", "ended")
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
 

@@ -1,6 +1,7 @@
 """Keeps a second process out of a directory, and lets one in when the first has died."""
 
 import contextlib
+import errno
 import logging
 import os
 import secrets
@@ -36,7 +37,9 @@ def _try_file_lock(directory: Path, held: contextlib.ExitStack) -> bool:
         held.enter_context(filelock.FileLock(directory / formats.LOCK, 0, fallback_to_soft=False))
     except filelock.Timeout:
         raise _in_use(directory) from None
-    except OSError:
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
+            raise
         return False  # Some network file systems have no locks.
     return True
 

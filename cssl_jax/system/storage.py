@@ -35,6 +35,10 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
+def files_below(folder: Path) -> list[str]:
+    return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+
+
 def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
     for name in names:
         write_bytes(target / name, (source / name).read_bytes())

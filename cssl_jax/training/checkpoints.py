@@ -23,7 +23,7 @@ from cssl_jax.training.state import Arrays, by_name
 
 log = logging.getLogger(__name__)
 
-_RECORD = f"{formats.POSITION}/metadata"  # The position, and `files` with their checksums.
+_ALONE = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +81,8 @@ class Checkpoints(contextlib.AbstractContextManager):
             return None
         position = Position(*found)
         if not hosts.are_several():
-            return position, self._read(position.number)
-        packed = hosts.from_first(lambda: _packed(self._read(position.number)))
+            return position, self._read(position)
+        packed = hosts.from_first(lambda: _packed(self._read(position)))
         return position, dict(np.load(io.BytesIO(packed)))
 
     def _start(self, state: Any, position: Position) -> None:
@@ -96,23 +96,14 @@ class Checkpoints(contextlib.AbstractContextManager):
         self._underway = self._writer.submit(self._write, arrays, position)
 
     def _write(self, arrays: Arrays, position: Position) -> None:
-        record = dict(zip(formats.POSITION_KEYS, position, strict=True))
-        items = {
-            formats.STATE: ocp.args.PyTreeSave(arrays),
-            formats.POSITION: ocp.args.JsonSave({"format_version": formats.VERSION, **record}),
-        }
         ends = [at.number for at in (*positions(self.directory), position) if at.ended]
-        also_kept = ends[-1:] if self._keep_task_end else []
+        keep, also = self.settings.keep, ends[-1:] if self._keep_task_end else []
+        state = _StateHandler(position)
+        items = ocp.args.Composite(**{formats.STATE: ocp.args.PyTreeSave(arrays)})
         try:
             _remove_unfinished(self.directory)
-            with _on_disk(self.directory) as local:
-                with _manager(local, self.settings.keep, also_kept) as manager:
-                    manager.save(position.number, args=ocp.args.Composite(**items), force=True)
-                # Orbax has no checksums, and would restore a flipped bit.
-                folder = local / str(position.number)
-                files = [f for f in (folder / formats.STATE).rglob("*") if f.is_file()]
-                sums = {str(f.relative_to(folder)): storage.checksum(f) for f in sorted(files)}
-                storage.write_bytes(folder / _RECORD, storage.to_json({**record, "files": sums}))
+            with _on_disk(self.directory) as local, _manager(local, state, keep, also) as manager:
+                manager.save(position.number, args=items, force=True)
         except Exception as error:  # Orbax passes a full disk on as a ValueError.
             reason, remedy = first_line(error), "Once that is put right"
             place = tempfile.gettempdir() if paths.is_remote(self.directory) else self.directory
@@ -131,7 +122,7 @@ class Checkpoints(contextlib.AbstractContextManager):
         for number in reversed(numbers(self.directory)):
             position, sums = _record(folder := self.directory / str(number))
             wrong = (name for name in sums if storage.checksum(folder / name) != sums[name])
-            if fault := next(wrong, None) if position else _RECORD:
+            if fault := next(wrong, None) if position else formats.POSITION:
                 damaged[folder] = fault
                 continue
             for each, fault in damaged.items():
@@ -146,16 +137,17 @@ class Checkpoints(contextlib.AbstractContextManager):
             )
         return None
 
-    def _read(self, number: int) -> Arrays:
+    def _read(self, position: Position) -> Arrays:
+        number, state = position.number, _StateHandler(position)
         items = ocp.args.Composite(**{formats.STATE: ocp.args.PyTreeRestore()})
-        with _on_disk(self.directory, fetch=number) as local, _manager(local) as manager:
+        with _on_disk(self.directory, fetch=number) as local, _manager(local, state) as manager:
             return manager.restore(number, args=items)[formats.STATE]
 
 
 def numbers(directory: Path) -> list[int]:
     found = sorted(int(name) for name in storage.names(directory) if name.isdecimal())
     if paths.is_remote(directory):  # An upload may have been cut short.
-        return [number for number in found if (directory / str(number) / _RECORD).exists()]
+        return [number for number in found if (directory / str(number) / formats.POSITION).exists()]
     return found
 
 
@@ -166,7 +158,7 @@ def positions(directory: Path) -> list[Position]:
 def _record(folder: Path) -> tuple[Position | None, dict[str, int]]:
     """The position, or None where that is damaged, and each file's checksum."""
     with contextlib.suppress(FileNotFoundError, storage.DamagedError, KeyError, TypeError):
-        record = storage.from_json((folder / _RECORD).read_bytes(), folder)
+        record = storage.from_json((folder / formats.POSITION).read_bytes(), folder)
         position = Position(*(record[key] for key in formats.POSITION_KEYS))
         if str(position.number) == folder.name:
             return position, record.get("files", {})
@@ -180,20 +172,37 @@ def _remove_unfinished(directory: Path) -> None:
             storage.remove(directory / name)
 
 
-def _manager(directory: Path, keep: int = 1, also: Sequence[int] = ()) -> ocp.CheckpointManager:
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler()))
-    state = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=types)
-    position = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+def _manager(
+    directory: Path, state: "_StateHandler", keep: int = 1, also: Sequence[int] = ()
+) -> ocp.CheckpointManager:
     kept = [policies.LatestN(keep), policies.CustomSteps(also)]
     options = ocp.CheckpointManagerOptions(
         preservation_policy=policies.AnyPreservationPolicy(kept),
         create=False,
-        enable_async_checkpointing=False,  # Our thread also adds the checksums, and uploads.
-        multiprocessing_options=alone,
+        enable_async_checkpointing=False,  # Our own thread goes on to upload.
+        multiprocessing_options=_ALONE,
     )
-    handlers = {formats.STATE: state, formats.POSITION: position}
-    return ocp.CheckpointManager(directory, options=options, item_handlers=handlers)
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for args in ocp.args.PyTreeSave, ocp.args.PyTreeRestore:
+        handlers.add(formats.STATE, args, state)
+    return ocp.CheckpointManager(directory, options=options, handler_registry=handlers)
+
+
+class _StateHandler(ocp.PyTreeCheckpointHandler):
+    """Adds the position and checksums before the commit. Orbax would restore a flipped bit."""
+
+    def __init__(self, position: Position) -> None:
+        types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientHandler()))
+        super().__init__(multiprocessing_options=_ALONE, type_handler_registry=types)
+        self.record = dict(zip(formats.POSITION_KEYS, position, strict=True))
+
+    def finalize(self, directory: Any) -> None:
+        super().finalize(directory)
+        names = storage.files_below(folder := Path(directory))
+        sums = {f"{formats.STATE}/{name}": storage.checksum(folder / name) for name in names}
+        storage.write_bytes(
+            folder.parent / formats.POSITION, storage.to_json(self.record | {"files": sums})
+        )
 
 
 class _PatientHandler(ocp.type_handlers.NumpyHandler):
@@ -228,13 +237,15 @@ def _on_disk(directory: Path, fetch: int | None = None) -> Iterator[Path]:
         for number in before:
             (local / number).mkdir()
         if fetch is not None:
-            files = _record(directory / str(fetch))[1]
-            storage.copy_files(files, directory / str(fetch), local / str(fetch))
+            sums = _record(directory / str(fetch))[1]
+            storage.copy_files(sums, directory / str(fetch), local / str(fetch))
         yield local
         for number in (after := set(storage.names(local))) - set(before):
             storage.remove(directory / number)
-            files = _record(local / number)[1]
-            storage.copy_files([*files, _RECORD], local / number, directory / number)
+            files = sorted(
+                storage.files_below(local / number), key=lambda name: name == formats.POSITION
+            )
+            storage.copy_files(files, local / number, directory / number)
         for number in set(filter(str.isdecimal, storage.names(directory))) - after:
             storage.remove(directory / number)
 

@@ -50,8 +50,7 @@ class MetricsLog:
         if self._writer:
             self._writer.flush()
         if self._local != self._run:
-            events = [str(f.relative_to(self._local)) for f in self._local.glob("*/*")]
-            storage.copy_files([formats.METRICS, *events], self._local, self._run)
+            storage.copy_files(storage.files_below(self._local), self._local, self._run)
 
     def close(self) -> None:
         with self._closing:

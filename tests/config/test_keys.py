@@ -28,10 +28,19 @@ def test_an_encoders_name_brings_its_own_sizes(changes, sizes):
     assigned = copy.deepcopy(assigned)
     for key, value in changes.items():
         setattr(assigned.encoder, key, value)
+    updated = updated.copy_and_resolve_references()
     updated.update(encoder=changes)
     for config in flagged, assigned, updated:
         encoder = plan.resolve(config).train_step.encoder
         assert (encoder.depths, encoder.width) == sizes
+
+
+def test_a_config_file_may_return_a_frozen_config(tmp_path):
+    frozen = "    from ml_collections import FrozenConfigDict\n    return FrozenConfigDict(config)"
+    (tmp_path / "mine.py").write_text(
+        RELEASED_FOLDER.read_text().replace("    return config", frozen)
+    )
+    assert plan.resolve(cssl_jax.load_config(str(tmp_path / "mine.py"))).encoder.width == 16
 
 
 def test_it_does_so_in_a_config_file(tmp_path):

@@ -101,3 +101,12 @@ def test_a_holder_that_has_lost_its_lease_ends(bucket, monkeypatch):
         (directory / ".lease").write_bytes(b"another's")
         assert statuses.get(timeout=60) == 2
     assert (directory / ".lease").read_bytes() == b"another's"
+
+
+def test_a_lock_that_may_not_be_opened_is_not_taken_for_a_disk_without_locks(tmp_path, monkeypatch):
+    def forbidden(*_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(locks.os, "open", forbidden)
+    with pytest.raises(PermissionError), locks.lock(tmp_path):
+        pass

@@ -23,6 +23,7 @@ from tiny import OFTEN, interrupt
 import cssl_jax
 from cssl_jax.errors import UserError
 from cssl_jax.runs.directory import Run
+from cssl_jax.system import storage
 from cssl_jax.training import checkpoints
 from cssl_jax.training.monitor import Monitor
 
@@ -126,6 +127,39 @@ def test_a_failed_checkpoint_leaves_no_write_underway(failing, tmp_path, monkeyp
             store.wait()
     assert sorted([*written, failing]) == list(range(5))
     assert not list(tmp_path.iterdir())
+
+
+def test_an_older_checkpoint_stays_until_the_new_one_has_its_checksums(tmp_path, monkeypatch):
+    with checkpoints.Checkpoints(tmp_path, checkpoints.CheckpointSettings(keep=1)) as store:
+        store.save([1], checkpoints.Position(0, 1, False))
+        store.wait()
+        monkeypatch.setattr(storage, "checksum", lambda _: 1 / 0)
+        store.save([2], checkpoints.Position(0, 2, False))
+        with pytest.raises(UserError, match="earlier checkpoints are intact"):
+            store.wait()
+    assert [folder.name for folder in tmp_path.iterdir()] == ["1"]
+
+
+LATER_CALL = """
+import jax, numpy as np, resource
+from cssl_jax.errors import UserError, explaining_memory
+
+large = jax.jit(lambda x: jax.numpy.tile(x, 1 << 27))
+for _ in range(2):
+    large(np.ones(1, np.float32)).block_until_ready()
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 27),) * 2)
+try:
+    with explaining_memory():
+        large(np.ones(1, np.float32)).block_until_ready()
+except UserError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_memory_that_runs_out_in_a_later_call_is_explained_too():
+    assert b"Lower train.batch_size" in subprocess.check_output([sys.executable, "-c", LATER_CALL])
 
 
 ON_A_SMALL_DISK = """

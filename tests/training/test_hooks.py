@@ -229,7 +229,9 @@ class Named(cssl_jax.Objective):
 @pytest.mark.parametrize("part", ["head", pytest.param("adapters", marks=pytest.mark.slow)])
 def test_a_users_part_may_have_any_name_and_its_further_views_are_told(part, run, capsys):
     ours = run("named", "moco,finetune", objective=Named(part))
-    assert Run.open(ours).is_finished() and not (ours / "heads").exists()
+    assert Run.open(ours).is_finished() and (ours / "heads/task-1.safetensors").exists() == (
+        part == "head"
+    )
     assert "3 views take the 2 values of augment.solarize_probability" in capsys.readouterr().err
 
 
