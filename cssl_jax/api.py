@@ -62,13 +62,13 @@ def run(
     return outcome.results.as_stored()
 
 
-def load_encoder(run: str | os.PathLike, task: int | None = None) -> Encoder:
+def load_encoder(run: str | os.PathLike, task: int | str | None = None) -> Encoder:
     """One of a run's stored encoders, with its preprocessing.
 
     Args:
         run: The run's directory.
-        task: The encoder is as it was after this task. By default it is the latest that is stored,
-            with a warning if the run has not finished.
+        task: The encoder is as it was after this task, or with "start" before any. By default it
+            is the latest that is stored, with a warning if the run has not finished.
 
     Returns:
         A function from a sequence of paths, PIL images or uint8 arrays to their features, as

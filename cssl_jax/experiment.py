@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +11,15 @@ from cssl_jax.config import checks
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Loader, Task
 from cssl_jax.errors import UserError, explaining_memory
-from cssl_jax.models import Model
-from cssl_jax.ops import parallel
-from cssl_jax.runs import directory, plasticity, pretrained, provenance, resume, resume_checks
+from cssl_jax.runs import (
+    announcement,
+    directory,
+    plasticity,
+    pretrained,
+    provenance,
+    resume,
+    resume_checks,
+)
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import Results
 from cssl_jax.runs.scoring import Scorer
@@ -40,8 +45,11 @@ def train(plan: Plan, path: Path) -> Outcome:
     plan, earlier = resume_checks.check(path, plan)
     checks.check_devices(plan, training=True)
     dataset, tasks = data = plan.load_data(resume_checks.past(earlier))
+    log.info("Data: %s. %s", dataset.origin, plan.scenario.describe(dataset))
     checks.check_data(plan, data)
-    start = pretrained.load(plan) if plan.encoder.init_from and not earlier else None
+    start = None
+    if plan.encoder.init_from and not earlier:
+        plan, start = pretrained.downloaded(Run.find(path), plan) or pretrained.load(plan)
     trained_on = np.concatenate([task.train for task in tasks if not task.held_out])
     with directory.lock(path), Loader(dataset, plan.data, trained_on) as loader:
         run = resume_checks.prepare(path, plan, data)
@@ -51,14 +59,18 @@ def train(plan: Plan, path: Path) -> Outcome:
                 with Monitor(sum(run.steps), sum(run.steps), path) as monitor:
                     _score(scorer, monitor)
             else:
-                words = plan.scenario.describe(dataset)
-                log.info("Data: %s. %s\nRun directory: %s", dataset.origin, words, path)
+                log.info("Run directory: %s", path)
                 _train_tasks(run, plan, start, loader, tasks, scorer)
             return _close(scorer, data)
 
 
 def _train_tasks(
-    run: Run, plan: Plan, start: Model | None, loader: Loader, tasks: list[Task], scorer: Scorer
+    run: Run,
+    plan: Plan,
+    start: pretrained.Start | None,
+    loader: Loader,
+    tasks: list[Task],
+    scorer: Scorer,
 ) -> None:
     step, folder = plan.train_step, run.path / formats.CHECKPOINTS
     images = [np.concatenate([tasks[i].train for i in stage]) for stage in run.stages]
@@ -68,13 +80,16 @@ def _train_tasks(
         resume.forget_from(run, at.task + at.ended, scorer.results)
         provenance.record(run.files, run.tasks, at.run_step)
         if to_come := images[at.task + at.ended :]:
-            _announce(plan, to_come, sum(run.steps) - at.run_step)
+            announcement.training(plan, to_come, steps := sum(run.steps) - at.run_step)
+            announcement.duration(scorer, tasks, len(to_come), steps)
 
         with Monitor(at.run_step, sum(run.steps), run.path) as monitor:
-            trainer = Trainer(step, plan.train, loader, monitor, checkpoints)
+            trainer = Trainer(
+                step, plan.train, loader, monitor, checkpoints, features=scorer.cache.features
+            )
             if at.ended:  # The run may have stopped before these two.
                 if saved:
-                    resume.store(run, step, state)
+                    resume.store(run, trainer, state, images)
                 _score(scorer, monitor)
             for index in range(at.task + at.ended, len(images)):
                 is_merged = len(run.stages[index]) > 1
@@ -85,7 +100,7 @@ def _train_tasks(
                 with trainer.saving_on_signal():
                     state = trainer.train(state, images[index])
                     state = trainer.end(state, images[index])
-                resume.store(run, step, state)
+                resume.store(run, trainer, state, images)
                 monitor.describe(f"{label}, scoring")
                 _score(scorer, monitor)
 
@@ -124,14 +139,3 @@ def _close(scorer: Scorer, data: Data | None) -> Outcome:
             run.files.write(formats.REPORT, page.of_run(run, data))
         files.append(formats.REPORT)
     return Outcome(run, scorer.results, list(scorer.names.values()), [run.path / f for f in files])
-
-
-def _announce(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
-    devices, batch_size, step = parallel.devices(), plan.train.batch_size, plan.train_step
-    rate = f", at a peak learning rate of {plan.optimizer.peak_rate(batch_size):.3g}"
-    log.info(
-        "Training %s on %d × %s: %s steps of %d images%s.",
-        *(" with ".join(plan.method_names), len(devices), devices[0].device_kind),
-        *(f"{steps:,}", batch_size, rate if step.objective.takes_gradient else ""),
-    )
-    checks.warn_of_recipe(plan, min(map(len, images)))

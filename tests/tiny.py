@@ -1,5 +1,6 @@
 """Models, batches and data sets small enough to test with."""
 
+import hashlib
 import json
 
 import jax
@@ -107,7 +108,7 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-def write_folders(root, classes=4, train=12, test=4):
+def write_folders(root, classes=4, train=12, test=4, size=(10, 12)):
     """Noisy images of one colour for each class."""
     rng = np.random.default_rng(0)
     for label in range(classes):
@@ -116,9 +117,21 @@ def write_folders(root, classes=4, train=12, test=4):
             folder = root / split / f"class{label}"
             folder.mkdir(parents=True)
             for i in range(count):
-                pixels = colour + rng.normal(0, 25, 3) + rng.normal(0, 30, (10, 12, 3))
+                pixels = colour + rng.normal(0, 25, 3) + rng.normal(0, 30, (*size, 3))
                 Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{i}.png")
     return root
+
+
+def pixels(folder):
+    return np.stack([Image.open(file) for file in sorted(folder.rglob("*.png"))])
+
+
+def sha256(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def in_float64(tree):
+    return jax.tree.map(lambda x: np.asarray(x, np.float64), tree)
 
 
 def write_domains(root, domains=("photo", "sketch"), classes=3, train=6, test=2):
@@ -154,10 +167,10 @@ def outcome(run):
 def interrupt(monkeypatch, cls, method, when):
     original = getattr(cls, method)
 
-    def stop_or_go(*arguments):
+    def stop_or_go(*arguments, **named):
         if when(*arguments):
             monkeypatch.setattr(cls, method, original)
             raise KeyboardInterrupt
-        return original(*arguments)
+        return original(*arguments, **named)
 
     monkeypatch.setattr(cls, method, stop_or_go)

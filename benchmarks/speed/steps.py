@@ -25,7 +25,7 @@ def paper(bench: Bench) -> dict[str, Any]:
     if bench.smoke:
         config.encoder.update(depths=(1, 1), width=8)
         config.objective.queue_size = 64
-    return _measure(bench, config, torch_steps.AugNeg, cpu_steps=1, compile_seconds=120)
+    return measure(bench, config, torch_steps.AugNeg, cpu_steps=1, compile_seconds=120)
 
 
 def small(bench: Bench) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def small(bench: Bench) -> dict[str, Any]:
     config.data.canvas_scale = 1.0
     if bench.smoke:
         config.encoder.depths, config.train.batch_size = (1,), 4
-    return _measure(bench, config, torch_steps.AugNeg, cpu_steps=8, compile_seconds=80)
+    return measure(bench, config, torch_steps.AugNeg, cpu_steps=8, compile_seconds=80)
 
 
 def mae(bench: Bench) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def mae(bench: Bench) -> dict[str, Any]:
     if bench.smoke:
         config.encoder.depths = (1,)
         config.objective.update(decoder_depth=1, decoder_width=32, decoder_heads=2)
-    return _measure(bench, config, torch_steps.MAE, cpu_steps=1, compile_seconds=60)
+    return measure(bench, config, torch_steps.MAE, cpu_steps=1, compile_seconds=60)
 
 
 def simmim(bench: Bench) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def simmim(bench: Bench) -> dict[str, Any]:
     for config in [plain, glad] if bench.smoke else []:
         config.encoder.update(depths=(2, 1), width=12)
         config.objective.mask_size = 8
-    part = _measure(bench, plain, torch_steps.SimMIM, cpu_steps=1, compile_seconds=100, glad=glad)
+    part = measure(bench, plain, torch_steps.SimMIM, cpu_steps=1, compile_seconds=100, glad=glad)
     return part | {"glad_overhead": round(part["medians"]["glad"] / part["medians"]["ours"], 3)}
 
 
@@ -70,7 +70,7 @@ def _masked(bench: Bench, methods: str) -> ConfigDict:
     return config
 
 
-def _measure(
+def measure(
     bench: Bench,
     config: ConfigDict,
     baseline: type[torch_steps.Step],

@@ -6,7 +6,7 @@ from typing import Any
 import timm.models
 import torch
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
+from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from cssl_jax.models.heads import MLP, MAEDecoder, MaskToken
 from cssl_jax.models.model import Model
@@ -36,10 +36,11 @@ def _resnet(ours: ResNet) -> nn.Module:
         maxpool=nn.Identity() if ours.small_stem else nn.MaxPool2d(3, 2, 1),
     )
     for name, (wider, stride) in ours.blocks.items():
-        skip = nn.Sequential(nn.Conv2d(width, wider, 1, stride, bias=False), nn.BatchNorm2d(wider))
-        block = BasicBlock(width, wider, stride, skip if stride > 1 else None)
+        out = wider * (kind := Bottleneck if ours.bottleneck else BasicBlock).expansion
+        skip = nn.Sequential(nn.Conv2d(width, out, 1, stride, bias=False), nn.BatchNorm2d(out))
+        block = kind(width, wider, stride, skip if stride > 1 or width != out else None)
         layers.setdefault(name.partition(".")[0], nn.Sequential()).append(block)
-        width = wider
+        width = out
     layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
     return nn.Sequential(layers)
 
@@ -54,7 +55,8 @@ def _mlp(ours: MLP) -> nn.Module:
 
 
 def _vit(ours: ViT) -> nn.Module:
-    sizes = {"embed_dim": ours.width, "depth": ours.depth, "num_heads": ours.heads}
+    sizes: dict[str, Any] = {"embed_dim": ours.width, "depth": ours.depth, "num_heads": ours.heads}
+    sizes["init_values"] = 1.0 if ours.layer_scale else None
     vit = timm.models.VisionTransformer(ours.image_size, ours.patch_size, num_classes=0, **sizes)
     vit.pos_embed.requires_grad_(not ours.fixed_positions)
     return vit

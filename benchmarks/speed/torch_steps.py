@@ -113,16 +113,46 @@ class AugNeg(Step):
         self.sgd.step()
 
 
-class Masked(Step):
+class AdamWStep(Step):
     def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
         super().__init__(train_step, state, bench)
-        self.squares = self.objective.squares(train_step.encoder)
-        self.hidden_count = self.objective.hidden_count(train_step.encoder)
         groups = [
             {"params": [w for w in self.weights if (w.ndim > 1) == decays], "weight_decay": decay}
             for decays, decay in ((True, self.settings.weight_decay), (False, 0.0))
         ]
         self.adamw = torch.optim.AdamW(groups, self.rate, self.settings.adam_betas, fused=True)
+
+    def descend(self, loss: Tensor) -> Tensor:
+        self.adamw.zero_grad()
+        loss.backward()
+        if self.settings.clip_norm:
+            nn.utils.clip_grad_norm_(self.weights, self.settings.clip_norm, foreach=True)
+        self.adamw.step()
+        return loss.detach()
+
+
+class SimCLR(AdamWStep):
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
+        super().__init__(train_step, state, bench)
+        self.model["encoder"].train(not getattr(train_step.encoder, "frozen_statistics", False))
+
+    def compile(self) -> None:
+        self.model["encoder"].compile(dynamic=False)
+
+    def __call__(self, views: list[Tensor]) -> Tensor:
+        with self.autocast():
+            z = self.model["projector"](self.model["encoder"](torch.cat(views)))
+        z = functional.normalize(z.float(), dim=-1)
+        logits = (z @ z.T / self.objective.temperature).fill_diagonal_(-torch.inf)
+        others = torch.arange(len(z), device=self.device).roll(len(z) // 2)
+        return self.descend(functional.cross_entropy(logits, others))
+
+
+class Masked(AdamWStep):
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
+        super().__init__(train_step, state, bench)
+        self.squares = self.objective.squares(train_step.encoder)
+        self.hidden_count = self.objective.hidden_count(train_step.encoder)
 
     def compile(self) -> None:
         """Block by block: those of one shape share their code, which saves minutes."""
@@ -132,13 +162,7 @@ class Masked(Step):
 
     def __call__(self, views: list[Tensor]) -> Tensor:
         ranks = torch.rand(len(views[0]), self.squares, device=self.device).argsort()
-        loss = self.loss(views[0], ranks < self.hidden_count)
-        self.adamw.zero_grad()
-        loss.backward()
-        if self.settings.clip_norm:
-            nn.utils.clip_grad_norm_(self.weights, self.settings.clip_norm, foreach=True)
-        self.adamw.step()
-        return loss.detach()
+        return self.descend(self.loss(views[0], ranks < self.hidden_count))
 
     def loss(self, images: Tensor, hidden: Tensor) -> Tensor:
         raise NotImplementedError

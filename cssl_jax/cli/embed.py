@@ -15,7 +15,7 @@ from cssl_jax.runs.encoders import StoredEncoder, encode
 from cssl_jax.system import formats, paths, storage
 
 
-def embed(run: str, images: str, out: str, task: int | None, adapters: bool) -> str:
+def embed(run: str, images: str, out: str, task: int | str | None, adapters: bool) -> str:
     """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
     stored, notes, faults = StoredEncoder.choose(run, task), list[str](), dict[int, str]()
     files = loose_images.find(paths.locate(images), notes)

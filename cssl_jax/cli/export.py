@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from cssl_jax.cli.outputs import check_out
 from cssl_jax.data.images.preprocessing import Preprocessing
-from cssl_jax.models.weights import torch_code, torch_names
+from cssl_jax.models.weights import torch_code, weight_files
 from cssl_jax.runs.encoders import StoredEncoder
 from cssl_jax.system import formats, paths, storage
 
@@ -42,18 +42,22 @@ preprocess = transforms.Compose([
 # features = model(preprocess(Image.open(path))[None])"""
 
 
-def export(run: str, out: str, task: int | None) -> str:
+def export(run: str, out: str, task: int | str | None) -> str:
     """Writes the encoder to `out`, and returns Python that defines `model` and `preprocess`."""
     stored = StoredEncoder.choose(run, task)
     model, target = stored.model(), check_out(out, ".safetensors")
-    tensors = torch_names.to_torch(model, "encoder")
+    last_layer = torch_code.last_layer(model.modules["encoder"])
+    tensors = weight_files.tensors_of(model, last_layer)
     for name in [name for name in tensors if name.endswith(".running_mean")]:
         # PyTorch's state dicts have this counter, though only a cumulative average reads it.
         tensors[name.replace("running_mean", "num_batches_tracked")] = np.zeros((), np.int64)
     preprocessing = Preprocessing.of(stored.run.plan.data).as_stored()
     architecture = dataclasses.asdict(stored.run.plan.encoder.with_sizes())
     del architecture["init_from"]  # It may be a private path.
-    record = {"task": stored.task, "encoder": architecture, "preprocessing": preprocessing}
+    record: dict[str, object] = {"task": stored.task, "encoder": architecture}
+    record["preprocessing"] = preprocessing
+    if model.is_whitened:
+        record[formats.WHITENING] = last_layer
     metadata = {"format": "pt", "format_version": str(formats.VERSION)}
     metadata |= {key: json.dumps(value) for key, value in record.items()}
     storage.write_bytes(target, safetensors.numpy.save(tensors, metadata))
@@ -64,7 +68,7 @@ def export(run: str, out: str, task: int | None) -> str:
     if paths.is_remote(target):
         remarks.append(f"# First copy {file!a} to the working directory.")
         file = target.name
-    code = torch_code.build(model.modules["encoder"])
+    code = torch_code.build(model.modules["encoder"], model.is_whitened)
     imports = sorted(_IMPORTS + code.imports, key=str.lower)
     load = _LOAD.format(file=file, **preprocessing)
     return "\n".join([*remarks, *imports, "", *code.lines, load])

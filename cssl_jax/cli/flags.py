@@ -63,7 +63,8 @@ def _parser(version: str) -> argparse.ArgumentParser:
     for each, file in (embed, "FILE.npz"), (export, "FILE.safetensors"):
         each.add_argument("run", help=_RUN)
         each.add_argument("--out", required=True, metavar=file)
-        each.add_argument("--task", type=int, help="the encoder after this task (default: latest)")
+        about = "the encoder after task N, or before any (default: the latest)"
+        each.add_argument("--task", type=_task, metavar="N|start", help=about)
     embed.add_argument("images", help="a folder, a CSV manifest or one image")
     embed.add_argument("--adapters", action="store_true", help="attach the task's GLAD adapters")
 
@@ -77,6 +78,13 @@ def _parser(version: str) -> argparse.ArgumentParser:
     check.add_argument("path", help="a folder of images, or a CSV manifest")
     check.add_argument("--config", default="folder", help="such as stream (default: folder)")
     return parser
+
+
+def _task(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text  # The run knows what there is to choose from.
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

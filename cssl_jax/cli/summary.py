@@ -1,5 +1,6 @@
 """The closing tables, with words for each number."""
 
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -9,22 +10,22 @@ from cssl_jax.cli import tables
 from cssl_jax.errors import some
 from cssl_jax.evaluation import metrics
 from cssl_jax.experiment import Outcome
+from cssl_jax.report import answer
 from cssl_jax.runs.results import Results, averaged_tasks, mean_over_trained
 from cssl_jax.system.formats import Evaluation
 
 _WIDTH = 96
 _TASKS_PER_TABLE = 8
+_ANSWERS = 4
 
 
 def summarise(outcome: Outcome) -> str:
     run, results, names, files = outcome
-    lines = ["Tasks"]
-    for i, task in enumerate(run.tasks):
-        counts = f"{task['train_images']:,} to train on, {task['test_images']:,} to score"
-        lines.append(f"  {i}: {task['name']} ({'held out; ' if task['held_out'] else ''}{counts})")
-    lines += _features(results, run.encoder_names)
+    answers = answer.answers(run, results, names)
+    lines = [] if answers or _is_unscored(outcome) else _tasks(outcome)
     for name in names:
-        if not (entry := results.evaluations[name])["also"]:  # Nothing could be scored.
+        entry = results.evaluations[name]
+        if not entry["also"] or (answers and answer.has_answer(entry)):  # Or nothing was scored.
             continue
         if entry["settings"]["method"] == "attention":
             lines += ["", *_attention(name, entry)]
@@ -32,7 +33,43 @@ def summarise(outcome: Outcome) -> str:
             lines += ["", *_wrap(f"{name}: {_caption(entry)}"), *_tables(entry, run.encoder_names)]
             for text in _metrics(entry, run.encoder_names[0]):
                 lines += _wrap(f"  {text}", "    ")
-    return "\n".join(["", *lines, "", f"All numbers are in {' and '.join(map(str, files))}"])
+    if answers or _is_unscored(outcome):
+        lines += ["", *_answers(outcome, answers)]
+    lines += ["", f"All numbers are in {' and '.join(map(str, files))}"]
+    return "\n".join(["", *lines] if lines[0] else lines)
+
+
+def _is_unscored(outcome: Outcome) -> bool:
+    """Whether a run that was to be compared with its start has no score at all."""
+    run, entries = outcome.run, outcome.results.evaluations
+    is_scored = any(entries[name]["also"] for name in outcome.evaluations)
+    return run.plan.evaluation.compare and bool(run.stages) and not is_scored
+
+
+def _tasks(outcome: Outcome) -> list[str]:
+    lines = ["Tasks"]
+    for i, task in enumerate(outcome.run.tasks):
+        counts = f"{task['train_images']:,} to train on, {task['test_images']:,} to score"
+        lines.append(f"  {i}: {task['name']} ({'held out; ' if task['held_out'] else ''}{counts})")
+    return lines + _features(outcome.results, outcome.run.encoder_names)
+
+
+def _answers(outcome: Outcome, answers: Sequence[answer.Answer]) -> list[str]:
+    run = outcome.run
+    start, images = run.plan.encoder.init_from or "a random encoder", run.trained_images
+    lines = [f"The start is {start}. {run.plan.method_names[0]} adapted it to {images:,} images."]
+    if len(answers) > _ANSWERS:
+        lines.append(f"These are the last {_ANSWERS} of {len(answers)} scored tasks.")
+    for about, rows in answers[-_ANSWERS:]:
+        lines += ["", f"{about}:", *_table(rows)]
+    if not answers:
+        flag = "--config.evaluation.transfer.path=labelled/"
+        lines += [
+            "Whether that made it better is not known, since no labelled images were scored.",
+            "To find out, put a few hundred images into a folder for each class, and run:",
+            f"  cssl-jax evaluate {shlex.quote(str(run.path))} {flag}",
+        ]
+    return lines
 
 
 def _features(results: Results, labels: Sequence[str]) -> list[str]:
@@ -63,6 +100,7 @@ def _caption(entry: Evaluation) -> str:
     how = {
         "knn": f"a vote of the {settings.get('knn_neighbors')} nearest of {images}, {frozen}",
         "linear": f"a linear classifier fitted {sgd}to {images}, {frozen}",
+        "five_shot": f"the nearest mean of five of {images} for each class, {frozen}",
         "finetune": f"a copy of the encoder, fine-tuned with a new head on {images}",
         "head": "the head, and any adapters, that were trained with that task",
     }[settings["method"]]

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from cssl_jax.config import names
 from cssl_jax.data import UNLABELLED, Data
+from cssl_jax.data.loader import steps_per_epoch
 from cssl_jax.errors import UserError
-from cssl_jax.models import Transformer, ViT
+from cssl_jax.models import Transformer
 from cssl_jax.objectives.base import Objective
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
     from cssl_jax.config.plan import Plan
 
 log = logging.getLogger(__name__)
+
+
+def check_start(plan: "Plan") -> None:
+    if not plan.encoder.init_from:
+        raise UserError(
+            "Keys are left to the starting weights (encoder.name or .pooling is auto, data."
+            "image_size is 0, or data.mean or .std is empty), but there are none. Set "
+            "encoder.init_from, or train from scratch with --config=folder."
+        )
 
 
 def check_training(plan: "Plan") -> None:
@@ -34,6 +44,8 @@ def check_training(plan: "Plan") -> None:
     reason = strategy.refusal(objective, encoder)
     if not objective.takes_gradient and type(strategy).loss is not Strategy.loss:
         reason = "it adds to the loss, and that objective takes no gradient"
+    if objective.single_pass and type(strategy).prepare is not Strategy.prepare:
+        reason = "it changes the batch, and that objective takes each image once, as it is"
     if reason:
         raise UserError(
             f"{strategy_name} cannot be used with {objective_name} on "
@@ -43,6 +55,11 @@ def check_training(plan: "Plan") -> None:
         raise UserError(
             f"optimizer.freeze_lowest and .freeze_deepest add up to {frozen}, but the encoder has "
             f"{len(encoder.blocks)} blocks. Lower them."
+        )
+    if optimizer.train_last_blocks > len(encoder.blocks):
+        raise UserError(
+            f"optimizer.train_last_blocks is {optimizer.train_last_blocks}, but the encoder has "
+            f"{len(encoder.blocks)} blocks. Lower it, or set it to 0 for all."
         )
     if plan.train.protect_start and not plan.encoder.init_from:
         raise UserError("train.protect_start needs weights to protect. Set encoder.init_from too.")
@@ -62,6 +79,8 @@ def check_evaluation(plan: "Plan") -> None:
         )
     if attaches and not has_adapters:
         raise UserError("Only a glad run has adapters. Leave evaluation.adapters_from at -1.")
+    if has_adapters and plan.train.whiten:
+        raise UserError("A whitening map would not fit the adapters. Set train.whiten=False.")
     if resized and has_adapters and (attaches or "head" in evaluation.methods):
         raise UserError(
             "Adapters fit only the size they were trained at. Set evaluation.image_size=0."
@@ -70,7 +89,7 @@ def check_evaluation(plan: "Plan") -> None:
 
 def check_data(plan: "Plan", data: Data) -> None:
     dataset, tasks = data
-    if not plan.train_step.objective.uses_labels:
+    if not plan.applied_objective.uses_labels:
         return
     for i in itertools.chain(*plan.stages([task.held_out for task in tasks])):
         if UNLABELLED in dataset.labels[tasks[i].train]:
@@ -83,13 +102,14 @@ def check_data(plan: "Plan", data: Data) -> None:
 def warn_of_recipe(plan: "Plan", fewest_images: int) -> None:
     """What trains, but perhaps not as it was meant to."""
     objective, augment = plan.train_step.objective, plan.augment
-    if fewest_images < plan.train.batch_size:
+    if fewest_images < plan.train.batch_size and not objective.single_pass:
         log.warning(
             "A task has only %d images, so a batch of %d repeats some. "
             "Consider a lower train.batch_size.",
             *(fewest_images, plan.train.batch_size),
         )
-    if objective.takes_gradient and plan.optimizer.warmup_epochs >= plan.train.epochs:
+    epochs = plan.steps(fewest_images) / steps_per_epoch(fewest_images, plan.train.batch_size)
+    if objective.takes_gradient and plan.optimizer.warmup_epochs >= epochs:
         log.warning("Each task ends within the warm-up. Consider a lower optimizer.warmup_epochs.")
     for key in "blur_probability", "solarize_probability":
         if 1 < len(set(given := getattr(augment, key))) <= len(given) < objective.views:
@@ -119,8 +139,8 @@ def check_devices(plan: "Plan", *, training: bool) -> None:
 def _check_fused_attention(plan: "Plan") -> None:
     capability = str(getattr(parallel.devices()[0], "compute_capability", ""))
     needs = {
-        "a ViT": isinstance(plan.train_step.encoder, ViT),
-        "train.precision in bfloat16": plan.train_step.in_bfloat16,
+        "a ViT": plan.encoder.name.startswith(("vit", "auto")),
+        "train.precision in bfloat16": plan.train.applied_precision == "bfloat16",
         "an NVIDIA GPU from Ampere on": capability[:1].isdigit() and float(capability) >= 8,
     }
     if lacking := [need for need, is_met in needs.items() if not is_met]:

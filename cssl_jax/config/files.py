@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from cssl_jax.config import encoder_config
+from cssl_jax.config import sections
 from cssl_jax.errors import UserError, nearest
 
 
@@ -40,7 +40,7 @@ def load_config(config: str) -> ConfigDict:
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(loaded, ConfigDict) or not {"objective", "strategy"} <= {*loaded}:
         raise UserError(f"get_config() in {file} must return a config from cssl_jax.load_config.")
-    return encoder_config.hand_over(loaded)
+    return sections.hand_over(loaded)
 
 
 def locate(config: str) -> tuple[Path, str]:

@@ -1,7 +1,17 @@
 """The one place where the names of objectives and strategies become classes."""
 
 from cssl_jax.errors import UserError, nearest
-from cssl_jax.objectives import barlow, byol, masked, moco, simclr, simsiam, supervised, vicreg
+from cssl_jax.objectives import (
+    barlow,
+    byol,
+    masked,
+    moco,
+    simclr,
+    simsiam,
+    supervised,
+    vicreg,
+    whiten,
+)
 from cssl_jax.objectives.base import Contrastive, Objective, TwoView
 from cssl_jax.strategies import augneg, cassle, glad, importance, joint, less_forget, pfr, replay
 from cssl_jax.strategies.base import Strategy
@@ -17,6 +27,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "supervised": supervised.Supervised,
     "simmim": masked.SimMIM,
     "mae": masked.MAE,
+    "whiten": whiten.Whiten,
 }
 
 # For each strategy, its class for each kind of objective that it can wrap.

@@ -17,7 +17,7 @@ from cssl_jax.data import Augment, Data, DataSettings, Scenario, Views
 from cssl_jax.data.sources import readers
 from cssl_jax.data.sources.streams import Past
 from cssl_jax.evaluation.settings import EvaluationSettings
-from cssl_jax.models import ADAPTERS, ViT
+from cssl_jax.models import ADAPTERS, ResNet, ViT
 from cssl_jax.models.encoders import EncoderSettings
 from cssl_jax.objectives.base import Objective
 from cssl_jax.strategies.base import Strategy
@@ -27,6 +27,7 @@ from cssl_jax.training.optimizers import Optimizer
 from cssl_jax.training.step import TrainStep
 
 _METHODS = ("objective", "strategy")
+_LEFT_TO_WEIGHTS = ("image_size", "mean", "std")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,17 @@ class Plan:
         return ADAPTERS in self.strategy.task_parts and "strategy" not in self.own
 
     @property
+    def is_complete(self) -> bool:
+        """Whether no key is left for the starting weights to decide."""
+        data, is_open = self.data, "auto" in (self.encoder.name, self.encoder.pooling)
+        return bool(data.image_size and data.mean and data.std) and not is_open
+
+    @property
+    def applied_objective(self) -> Objective:
+        own = self.own.get("objective")
+        return own if isinstance(own, Objective) else self.objective
+
+    @property
     def centre_views(self) -> Views:
         return Views(self.data, self.augment)
 
@@ -80,12 +92,22 @@ class Plan:
         encoder = encoder.clone(rematerialize=self.train.rematerialize)
         if isinstance(encoder, ViT):
             encoder = encoder.clone(fused_attention=self.train.fused_attention)
-        own = {section: each for section, each in self.own.items() if not isinstance(each, str)}
-        objective = own.get("objective", self.objective)
-        strategy = own["strategy"] if "strategy" in own else self._strategy_for(objective)
+        if isinstance(encoder, ResNet):
+            encoder = encoder.clone(frozen_statistics=self.train.batch_norm == "frozen")
+        objective, own = self.applied_objective, self.own.get("strategy")
+        strategy = own if isinstance(own, Strategy) else self._strategy_for(objective)
         views = Views(self.data, self.augment, objective.views)
         options = self.train.applied_precision == "bfloat16", self.train.protect_start
         return TrainStep(encoder, objective, strategy, self.optimizer, views, *options)
+
+    @functools.cached_property
+    def whitening_step(self) -> TrainStep | None:
+        """For `train.whiten`. Once the weights have moved, no earlier task's sums hold."""
+        if not (self.train.whiten and self.applied_objective.takes_gradient):
+            return None
+        whiten = names.OBJECTIVES["whiten"]()
+        views = Views(self.data, self.augment, whiten.views)
+        return TrainStep(self.train_step.encoder, whiten, Strategy(), self.optimizer, views)
 
     def _strategy_for(self, objective: Objective) -> Strategy:
         """A user's objective may need another form of the config's strategy. Shared keys hold."""
@@ -101,6 +123,25 @@ class Plan:
             return []
         trained = [i for i, is_held_out in enumerate(held_out) if not is_held_out]
         return [trained] if self.strategy.merges_tasks else [[i] for i in trained]
+
+    def steps(self, images: int) -> int:
+        """Of a stage with so many images."""
+        return self.train.length(images, self.applied_objective.single_pass)
+
+    def completed(self, encoder: Mapping[str, Any], data: Mapping[str, Any]) -> "Plan":
+        """With the keys that were left open taken from these sections, and then checked."""
+        if self.is_complete:
+            return self
+        left = {key: data[key] for key in _LEFT_TO_WEIGHTS if not getattr(self.data, key)}
+        plan = dataclasses.replace(
+            self,
+            encoder=self.encoder.completed(values.check(EncoderSettings, encoder, "encoder")),
+            data=values.check(DataSettings, vars(self.data) | left, "data"),
+        )
+        return _checked(plan)
+
+    def completed_like(self, other: "Plan") -> "Plan":
+        return self.completed(vars(other.encoder), vars(other.data))
 
     def load_data(self, past: Past) -> Data:
         """The data in their tasks. An open-ended scenario's follow those of the `past`."""
@@ -140,7 +181,13 @@ def key_types(objective: str, strategy: str) -> dict[str, Any]:
 
 
 def resolve(config: ConfigDict | dict[str, Any], own: Mapping[str, Any] | None = None) -> Plan:
-    plan = dataclasses.replace(_typed(config), own=own or {})
+    return _checked(dataclasses.replace(_typed(config), own=own or {}))
+
+
+def _checked(plan: Plan) -> Plan:
+    if not plan.is_complete:  # It is checked once the weights are known.
+        checks.check_start(plan)
+        return plan
     if not any(isinstance(method, str) for method in plan.own.values()):
         checks.check_training(plan)
     checks.check_evaluation(plan)

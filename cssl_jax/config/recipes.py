@@ -9,7 +9,7 @@ from typing import Literal
 
 from ml_collections import ConfigDict
 
-from cssl_jax.config import encoder_config
+from cssl_jax.config import names, sections
 from cssl_jax.config.plan import defaults
 from cssl_jax.data import crop_and_flip
 
@@ -124,7 +124,32 @@ def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) ->
         config.evaluation.methods += ("head",)
     if strategy == "glad":
         config.evaluation.methods += ("attention",)
-    return encoder_config.hand_over(config)
+    return sections.hand_over(config)
+
+
+def pretrained(methods: str) -> ConfigDict:
+    """For going on from public weights, which bring their architecture and normalisation.
+
+    The values were chosen on validation images of four unlike domains at once (docs/adapting.md).
+    """
+    config = sections.hand_over(defaults(methods))
+    config.encoder.update(name="auto", pooling="auto")
+    config.data.update(image_size=0, mean=(), std=())
+    config.augment.preset = "natural"
+    if not names.OBJECTIVES[config.objective.name].takes_gradient:
+        config.train.update(epochs=1, batch_size=32, precision="float32")
+        return sections.hand_over(config)
+
+    _adamw(config, 3e-4, base_batch_size=0, warmup_epochs=0.0)
+    config.optimizer.update(warmup_fraction=0.1, head_warmup_fraction=0.0)
+    config.train.update(steps=200, batch_size=48, batch_norm="frozen", protect_start=True)
+    config.train.log_every_steps = 5
+    for section in config.objective, config.strategy:
+        _set_where_known(section, projector_hidden_dim=512, predictor_hidden_dim=512)
+    _set_where_known(config.objective, embedding_dim=128, queue_size=1024)
+    _set_where_known(config.objective, mask_size=14)  # DINOv2's patch.
+    _weigh_teacher(config, "imagenet")
+    return sections.hand_over(config)
 
 
 def _adamw(config: ConfigDict, rate: float, base_batch_size: int, warmup_epochs: float) -> None:

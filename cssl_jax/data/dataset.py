@@ -8,12 +8,12 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from PIL import Image
 
-from cssl_jax.data.batch import Canvas, to_canvas
-from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Positive, Range
+from cssl_jax.data.batch import Canvas, Frame, to_canvas
+from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Positive, Range, SizeOrZero
 
 UNLABELLED = -1
 
-ImageSize = Annotated[int, Range(lambda v: 4 <= v <= 1024, "between 4 and 1024")]
+_PER_CHANNEL = Range(lambda v: len(v) in (0, 3), "a list of 3 values, or none for the model's own")
 CanvasScale = Annotated[float, Range(lambda v: 1 <= v <= 4, "between 1 and 4")]
 
 
@@ -26,11 +26,11 @@ class DataSettings:
     test_split: str = ""
     test_fraction: BelowOne = 0.2  # Held out where the data have no split.
     unreadable: Literal["refuse", "skip"] = "refuse"
-    image_size: ImageSize = 224
+    image_size: SizeOrZero = 224  # 0 to suit the starting model and the machine.
     canvas_scale: CanvasScale = 1.5
     test_crop: Fraction = 0.875
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    mean: Annotated[tuple[float, ...], _PER_CHANNEL] = (0.485, 0.456, 0.406)
+    std: Annotated[tuple[Positive, ...], _PER_CHANNEL] = (0.229, 0.224, 0.225)
     cache_dir: str = ""
     cache_gb: NonNegative = 10.0
     workers: Count = 4
@@ -47,7 +47,7 @@ class Dataset:
     classes: tuple[str, ...]  # By label. A label that the data skip has the name "".
     labels: np.ndarray  # Or UNLABELLED.
     is_test: np.ndarray
-    read: Callable[[int, int], Canvas]  # From an image's index and the canvas size.
+    read: Callable[[int, Frame], Canvas]  # From an image's index.
     identify: Callable[[int], str]  # Tells an image from others, wherever the data are moved to.
     origin: str  # For messages, and the run's record.
     cache_key: str = ""  # Changes when any image does. Empty for data held in memory.
@@ -58,6 +58,7 @@ class Dataset:
     faults: tuple[str, ...] = ()  # For each file that is left out, the reason.
     ignored: tuple[str, ...] = ()  # The files among the images that are hidden or no images.
     are_files: bool = False  # Whether `name` gives an image's path.
+    may_be_stream: bool = False  # Whether its top folders could also be meant as tasks.
 
     def fingerprint(self, indices: np.ndarray) -> str:
         return digest(f"{self.identify(i)} {self.labels[i]}" for i in indices.tolist())
@@ -100,7 +101,7 @@ def from_arrays(
 ) -> Dataset:
     """A data set of uint8 images [image, height, width] or [image, height, width, 3]."""
 
-    def read(index: int, size: int) -> Canvas:
+    def read(index: int, size: Frame) -> Canvas:
         if images.shape[1:] == (size, size, 3):
             return Canvas(images[index], 1.0)
         return to_canvas(Image.fromarray(images[index]), size)

@@ -6,6 +6,8 @@ Each host reads only its shard of a batch.
 
 import contextlib
 import functools
+import math
+import zlib
 from collections.abc import Callable, Generator, Iterator
 
 import grain
@@ -18,10 +20,12 @@ from cssl_jax.data.shuffling import Purpose, generator
 from cssl_jax.ops import parallel
 from cssl_jax.system import console
 
+_FEATURES_AHEAD = 8  # Steps. Those that are not yet known then fill whole batches.
 
-def steps_per_epoch(images: int, batch_size: int) -> int:
+
+def steps_per_epoch(images: int, batch_size: int, single_pass: bool = False) -> int:
     """An epoch's last partial batch is dropped. A task smaller than a batch repeats its images."""
-    return max(1, images // batch_size)
+    return max(1, math.ceil(images / batch_size) if single_pass else images // batch_size)
 
 
 class Loader(contextlib.AbstractContextManager):
@@ -53,6 +57,29 @@ class Loader(contextlib.AbstractContextManager):
         starts = range(0, len(images), batch_size)
         batches = self._stream(starts, lambda i: np.resize(images[i : i + batch_size], batch_size))
         return console.track(batches, "Reading", len(starts))
+
+    def single_pass(
+        self,
+        images: np.ndarray,
+        batch_size: int,
+        steps: range,
+        features: Callable[[np.ndarray], np.ndarray],
+    ) -> Generator[Batch]:
+        """These steps of a pass that counts each image once, with the `features` of each."""
+        places = np.arange(steps.stop * batch_size).reshape(-1, batch_size)
+        chosen = images[np.minimum(places, len(images) - 1)]
+        with contextlib.closing(self._stream(steps, lambda step: chosen[step])) as batches:
+            for step, batch in zip(steps, batches, strict=True):
+                if not (ahead := (step - steps.start) % _FEATURES_AHEAD):
+                    coming = chosen[step : step + _FEATURES_AHEAD]
+                    known = features(coming.ravel()).reshape(*coming.shape, -1)
+                own = parallel.host_shard(np.arange(batch_size))
+                names = (self.dataset.identify(i).encode() for i in chosen[step, own].tolist())
+                yield batch.replace(
+                    features=known[ahead, own],
+                    contents=np.array([*map(zlib.crc32, names)], np.uint32),
+                    counted=places[step, own] < len(images),
+                )
 
     def batch(self, indices: np.ndarray) -> Batch:
         canvases, aspects = zip(*map(self._cache.read, indices.tolist()), strict=True)

@@ -79,6 +79,12 @@ class Scenario:
     def describe(self, dataset: Dataset) -> str:
         """What a task is, and how to choose otherwise where that was left open."""
         kind = self.kind_for(dataset)
+        if self.num_tasks == 1 and kind != "stream":
+            other = " If each folder is a task, use --config=adapt_stream or stream."
+            return f"They are one task.{other if dataset.may_be_stream else ''}"
+        if kind == "stream" and not dataset.classes:
+            other = "If the folders are classes, use --config=adapt or folder."
+            return f"Each task is the next in the stream, and has no labels. {other}"
         words = {
             "class": "some of the classes",
             "data": "a random part of the images",

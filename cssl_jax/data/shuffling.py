@@ -17,6 +17,7 @@ class Purpose(enum.IntEnum):
     PROBE = 6
     HOLD_OUT = 7
     SAMPLE = 8
+    SHOTS = 9
 
 
 def generator(purpose: Purpose, *seeds: int) -> np.random.RandomState:

@@ -9,12 +9,14 @@ import scipy.special
 
 from cssl_jax.data import Loader, Task, Views
 from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
-from cssl_jax.evaluation import features, knn, linear
+from cssl_jax.evaluation import features, five_shot, knn, linear
+from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.evaluation.metrics import accuracy, top_k
 from cssl_jax.evaluation.settings import PROBES, EvaluationSettings
-from cssl_jax.models import ADAPTERS, Model
+from cssl_jax.models import ADAPTERS, WHITENING, Model
 
 Metrics = dict[str, Any]  # Of one task: `top1`, `top5`, `loss`, ...
+HITS = "hits"  # Among a probe's metrics: whether each test image is right, or how often.
 Scores = dict[int, Metrics]  # By task.
 
 
@@ -25,6 +27,7 @@ class Evaluator:
     loader: Loader
     tasks: Sequence[Task]
     seed: int
+    cache: FeatureCache
 
     def score(self, encoder: Model, wanted: Mapping[str, set[int]]) -> Iterator[tuple[str, Scores]]:
         """Scores the tasks `wanted` by each method, as they get ready. `head` is `with_head`."""
@@ -74,8 +77,10 @@ class Evaluator:
             for method in methods:
                 predictions = self._classify(method, encoder, train, stored, unseen)
                 for i, task in scored.items():
-                    own = predictions[np.searchsorted(test, task.test)]
+                    own = predictions[..., np.searchsorted(test, task.test), :]
+                    hits = own[..., 0] == self.loader.dataset.labels[task.test]
                     scores[method][i] = self._accuracies(own, task.test)
+                    scores[method][i][HITS] = np.atleast_2d(hits).mean(axis=0)
         return scores
 
     def _classify(
@@ -85,6 +90,8 @@ class Evaluator:
         if method == "knn":
             k, temperature = settings.knn_neighbors, settings.knn_temperature
             return knn.classify(stored, labels, unseen, k, temperature)
+        if method == "five_shot":
+            return five_shot.classify(stored, labels, unseen)
         if settings.protocol == "paper":
             probe = settings.paper
             return probe.classify(encoder, self.views, self.loader, train, unseen, self.seed)
@@ -95,9 +102,11 @@ class Evaluator:
         return images[fraction_of_each_class(labels, self.settings.label_fraction, rng)]
 
     def _features(self, encoder: Model, images: np.ndarray) -> np.ndarray:
-        parts = ["encoder", ADAPTERS] if encoder.has_adapters else ["encoder"]
-        size = self.settings.batch_size
-        return features.extract(encoder.only(*parts), self.views, self.loader, images, size)
+        parts = {"encoder": True, ADAPTERS: encoder.has_adapters, WHITENING: encoder.is_whitened}
+        encoder = encoder.only(*(part for part, is_there in parts.items() if is_there))
+        if self.settings.pixels == "embed":
+            return self.cache.features(encoder, images)
+        return features.extract(encoder, self.views, self.loader, images, self.settings.batch_size)
 
     def _accuracies(self, predictions: np.ndarray, images: np.ndarray) -> Metrics:
         labels = self.loader.dataset.labels[images]

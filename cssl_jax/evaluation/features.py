@@ -56,7 +56,12 @@ def attention(
 
 
 def _features(views: Views, encoder: Model, batch: Batch) -> Array:
-    return encoder.apply("encoder", views.centre(batch).views, train=False)[0]
+    return encoder.features(views.centre(batch).views)
+
+
+def exact_features(views: Views, encoder: Model, batch: Batch) -> Array:
+    with jax.default_matmul_precision("highest"):  # An accelerator's default keeps 3 digits.
+        return _features(views, encoder, batch)
 
 
 def _attention(views: Views, encoder: Model, batch: Batch) -> Any:

@@ -40,7 +40,7 @@ class FineTuning:
         """The tuned copy of the encoder, and its head over the classes of `images`."""
         train_step = _train_step(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
         settings = TrainSettings(self.epochs, self.batch_size)
-        with Monitor(0, settings.steps(len(images))) as monitor:
+        with Monitor(0, settings.length(len(images))) as monitor:
             monitor.describe("Fine-tuning a copy")
             trainer = Trainer(train_step, settings, loader, monitor, rate_key="evaluation.finetune")
             state = trainer.begin(train_step.init(seed, encoder.only("encoder")), 0, images)

@@ -3,6 +3,7 @@
 Only trained tasks count, and of those only the ones that have every accuracy that a summary needs.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -17,10 +18,24 @@ def top_k(scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def accuracy(predictions: np.ndarray, labels: np.ndarray, top: int) -> float | None:
-    """In percent; None without images."""
+    """In percent, of predictions [..., image, rank]; None without images."""
     if not len(labels):
         return None
-    return round(100 * float((predictions[:, :top] == labels[:, None]).any(axis=1).mean()), 4)
+    return round(100 * float((predictions[..., :top] == labels[:, None]).any(axis=-1).mean()), 4)
+
+
+def gain(hits: np.ndarray, before: np.ndarray) -> dict[str, float | None]:
+    """The change in points on the same images, and the half-width of its 95% interval.
+
+    The variance is that of Agresti and Min (2005): half an image is added to each of the four
+    outcomes, so that a few images on which nothing changed do not pass for certainty.
+    """
+    changes, count = hits - before, len(hits)
+    if not count:
+        return {"gain": None, "gain_margin": None}
+    variance = (np.sum(changes**2) + 1 - changes.sum() ** 2 / (count + 2)) / (count + 2) ** 2
+    margin = 1.96 * math.sqrt(variance)
+    return {"gain": round(100 * float(changes.mean()), 4), "gain_margin": round(100 * margin, 4)}
 
 
 def mean(values: Iterable[float | None]) -> float | None:

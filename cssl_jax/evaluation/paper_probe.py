@@ -74,7 +74,7 @@ def _compiled(views: Views, devices: tuple) -> Callable[[Any, Batch], Any]:
     def step(state: Any, batch: Batch) -> Any:
         encoder, weights, velocity, seed, index, rate = state
         batch = views.augment(batch, jax.random.fold_in(jax.random.key(seed), index))
-        features, _ = encoder.apply("encoder", batch.views, train=False)
+        features = encoder.features(batch.views)
 
         def loss(weights: Any) -> Array:
             logits = features[0] @ weights["kernel"] + weights["bias"]

@@ -6,11 +6,11 @@ from typing import Annotated, Final, Literal
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation.finetune import FineTuning
 from cssl_jax.evaluation.paper_probe import PaperProbe
-from cssl_jax.fields import Count, Fraction, Natural, Positive, ProperFraction, Range
+from cssl_jax.fields import Count, Fraction, Natural, Positive, ProperFraction, Range, SizeOrZero
 
-SizeOrZero = Annotated[int, Range(lambda v: v == 0 or 4 <= v <= 1024, "0, or between 4 and 1024")]
 TaskOrNone = Annotated[int, Range(lambda v: v >= -1, "a task's number, or -1 for none")]
-PROBES: Final = ("linear", "knn")
+Method = Literal["linear", "knn", "five_shot", "finetune", "head", "attention"]
+PROBES: Final = ("linear", "knn", "five_shot")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Transfer:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationSettings:
-    methods: tuple[Literal["linear", "knn", "finetune", "head", "attention"], ...] = PROBES
+    methods: tuple[Method, ...] = ("linear", "knn")
     encoders: Literal["all", "first_and_last", "last"] = "all"
     tasks: tuple[Natural, ...] = ()  # Empty for all.
     split: Literal["test", "validation"] = "test"
@@ -48,6 +48,8 @@ class EvaluationSettings:
     transfer: Transfer = dataclasses.field(default_factory=Transfer)
     batch_size: Count = 256
     report: bool = True  # Whether a finished run writes report.html.
+    pixels: Literal["canvas", "embed"] = "canvas"  # Cut from training's, or those of `embed`.
+    compare: bool = False  # Whether the probes' gains over the start are kept, and end the run.
 
     @property
     def validation(self) -> float:
@@ -60,9 +62,11 @@ class EvaluationSettings:
         own = {
             "linear": (*probe, "protocol", *paper),
             "knn": (*probe, "knn_"),
+            "five_shot": probe,
             "finetune": ("tasks", "label_fraction", "finetune."),
             "attention": ("tasks", "adapters_from"),
             "head": (),
         }
         held = ["validation_fraction"] if self.split == "validation" else []
-        return "split", *held, "image_size", *own[method]
+        pixels = ["pixels"] if self.pixels == "embed" and method != "attention" else []
+        return "split", *held, "image_size", *pixels, *own[method]

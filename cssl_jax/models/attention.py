@@ -93,7 +93,8 @@ def entropy(logits: Array) -> Array:
 def distance(logits: Array, distances: np.ndarray) -> Array:
     """The attention-weighted mean distance between patches (GLAD's Eq. 8), per head.
 
-    A class token comes first. It is left out, and the weights on the patches are renormalised.
+    A class token and registers come first. They are left out, and the weights on the patches are
+    renormalised.
     """
     patches = len(distances)
     weights = jax.nn.softmax(logits[..., -patches:, -patches:])
@@ -105,12 +106,19 @@ class Block(nn.Module):
 
     shape: BlockShape
     epsilon: float
+    layer_scale: bool = False  # A learned factor for each channel of a branch, as in DINOv2.
 
     @nn.compact
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
         width, heads, layout, fused = self.shape
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
         y = layer_norm("norm1", self.epsilon)(x)
-        x += first * Attention(heads, layout, fused, name="attn")(y)
+        x += first * self._scaled(Attention(heads, layout, fused, name="attn")(y), "ls1")
         y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
-        return x + second * transformer_linear(width, "mlp.fc2")(nn.gelu(y, approximate=False))
+        y = transformer_linear(width, "mlp.fc2")(nn.gelu(y, approximate=False))
+        return x + second * self._scaled(y, "ls2")
+
+    def _scaled(self, y: Array, name: str) -> Array:
+        if not self.layer_scale:
+            return y
+        return y * self.param(f"{name}.gamma", nn.initializers.ones, y.shape[-1], float)

@@ -38,6 +38,22 @@ class MLP(nn.Module):
         return BatchNorm(affine=False, name=str(index + 1))(x, train) if self.output_norm else x
 
 
+class Whitening(nn.Module):
+    """An affine map on the encoder's features, which counts as part of it. It starts as none."""
+
+    width: int
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        kernel = self.param("kernel", lambda key: jnp.eye(self.width))
+        bias = self.param("bias", lambda key: jnp.zeros(self.width))
+        return jnp.dot(x, kernel, precision="highest") + bias
+
+
 class MaskToken(nn.Module):
     width: int
 

@@ -9,7 +9,9 @@ from flax import struct
 from flax.core import FrozenDict
 from jax import Array
 
+from cssl_jax.models.heads import Whitening
 from cssl_jax.ops import parallel
+from cssl_jax.system.formats import WHITENING
 
 ADAPTERS = "adapters"
 # With `in_bfloat16` these compute in it. Their weights, statistics and outputs stay in float32.
@@ -41,6 +43,10 @@ class Model(struct.PyTreeNode):
     def has_adapters(self) -> bool:
         """They are the one part without a module. A user's own part may have their name."""
         return ADAPTERS in self.modules and self.modules[ADAPTERS] is None
+
+    @property
+    def is_whitened(self) -> bool:
+        return isinstance(self.modules.get(WHITENING), Whitening)
 
     @property
     def entropies(self) -> dict[str, Array]:
@@ -108,6 +114,11 @@ class Model(struct.PyTreeNode):
             }
             statistics[ADAPTERS] = parallel.mean(means)
         return y.astype(float) if is_reduced else y, self.replace(batch_stats=statistics)
+
+    def features(self, views: Array) -> Array:
+        """What a user gets of views [view, image, height, width, 3]: with any whitening map."""
+        features, _ = self.apply("encoder", views, train=False)
+        return self.apply(WHITENING, features, train=False)[0] if self.is_whitened else features
 
     def attention(self, views: Array) -> list[dict[str, Array]]:
         """For each block, the `entropy` and `distance` of its attention: [view, image, head]."""

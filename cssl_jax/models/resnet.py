@@ -40,6 +40,7 @@ class ResNet(nn.Module):
     small_stem: bool = False
     small_stem_padding: int = 1
     rematerialize: bool = False
+    frozen_statistics: bool = False  # Whether batch norm trains with its running ones, unchanged.
 
     input_shape = (32, 32, 3)  # For initialisation; the weights suit any size.
 
@@ -62,6 +63,8 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
+        block = nn.remat(Block, static_argnums=(2,)) if self.rematerialize and train else Block
+        train = train and not self.frozen_statistics
         if self.small_stem:
             x = conv(self.width, 3, "conv1", padding=self.small_stem_padding)(x)
         else:
@@ -69,7 +72,6 @@ class ResNet(nn.Module):
         x = nn.relu(BatchNorm(name="bn1")(x, train))
         if not self.small_stem:
             x = cpu.max_pool(x)
-        block = nn.remat(Block, static_argnums=(2,)) if self.rematerialize and train else Block
         for name, (width, stride) in self.blocks.items():
             x = block(width, stride, self.bottleneck, name=name)(x, train)
         return x.mean(axis=(-3, -2), dtype=jnp.promote_types(x.dtype, jnp.float32))

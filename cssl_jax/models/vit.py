@@ -20,12 +20,18 @@ class ViT(Transformer):
     heads: int
     mean_pooling: bool = False  # The features are the patches' mean, not the class token.
     fixed_positions: bool = False  # They start as sines and cosines, and are not trained.
+    layer_scale: bool = False
+    registers: int = (
+        0  # Tokens beside the class token, which no output reads (Darcet et al., 2024).
+    )
+    epsilon: float = EPSILON
     rematerialize: bool = False
     fused_attention: bool = False
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.image_size // self.patch_size, self.patch_size)
+        grid = self.image_size // self.patch_size
+        return Layout(grid, self.patch_size, leading=1 + self.registers)
 
     @property
     def blocks(self) -> dict[str, BlockShape]:
@@ -44,24 +50,29 @@ class ViT(Transformer):
         pooled: bool = True,
     ) -> Array:
         x = PatchEmbedding(self.patch_size, self.width, name="patch_embed.proj")(x)
-        positions = self._positions()
-        x = (replaced(x) if replaced else x) + positions[:, 1:]
+        positions, leading = self._positions(), self.layout.leading
+        x = (replaced(x) if replaced else x) + positions[:, leading:]
         if visible is not None:
             x = jnp.take_along_axis(x, visible[..., None], axis=-2)
-        first = self.param("cls_token", normal(1e-6), (1, 1, self.width)) + positions[:, :1]
-        x = jnp.concatenate([jnp.broadcast_to(first, x[..., :1, :].shape), x], axis=-2)
+        first = self.param("cls_token", normal(1e-6), (1, 1, self.width))
+        if self.registers:
+            registers = self.param("reg_token", normal(1e-6), (1, self.registers, self.width))
+            first = jnp.concatenate([first, registers], axis=1)
+        first = jnp.broadcast_to(first + positions[:, :leading], (*x.shape[:2], *first.shape[1:]))
+        x = jnp.concatenate([first, x], axis=-2)
         for i, (name, shape) in enumerate(self.blocks.items()):
-            block = self.block_class(train)(shape, EPSILON, name=name)
+            block = self.block_class(train)(shape, self.epsilon, self.layer_scale, name=name)
             x = block(x, None if kept is None else kept[i])
-        x = layer_norm("norm", EPSILON)(x)
+        x = layer_norm("norm", self.epsilon)(x)
         if not pooled:
             return x
-        return x[..., 1:, :].mean(axis=-2) if self.mean_pooling else x[..., 0, :]
+        return x[..., leading:, :].mean(axis=-2) if self.mean_pooling else x[..., 0, :]
 
     def _positions(self) -> Array:
         if not self.fixed_positions:
             return self.param("pos_embed", normal(0.02), (1, self.layout.keys, self.width))
         waves = sine_cosine_positions(self.layout.grid, self.width)
+        waves = np.pad(waves, ((0, 0), (self.registers, 0), (0, 0)))
         return jax.lax.stop_gradient(self.param("pos_embed", lambda key: jnp.asarray(waves)))
 
 

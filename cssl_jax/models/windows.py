@@ -9,17 +9,18 @@ from jax import Array
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A square grid of patches, row by row. Without a window, a class token precedes them."""
+    """A square grid of patches, row by row. Without a window, other tokens precede them."""
 
     grid: int
     spacing: int  # Pixels from one patch to the next.
     window: int = 0
     shift: int = 0
+    leading: int = 1  # The class token, and any registers.
 
     @property
     def keys(self) -> int:
         """The number of tokens that each one attends to."""
-        return self.window**2 or 1 + self.grid**2
+        return self.window**2 or self.leading + self.grid**2
 
     def split(self, x: Array) -> Array:
         """[..., token, width] as [..., window, token, width]."""

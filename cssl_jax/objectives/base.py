@@ -72,6 +72,8 @@ class Objective(abc.ABC):
         views: How many random views each image gets.
         uses_labels: Whether it needs `batch.labels`. Images without one are then refused.
         takes_gradient: If False, the steps run `loss` and `update`, and train no weight.
+        single_pass: If True, a task is one pass that counts each image once, its views decided by
+            its content. The batch has `features` from the task's start, and `counted`.
         constant_rate_parts: The parts that keep the peak learning rate.
         task_parts: The parts that belong to one task, and are stored in `heads/` if it has them.
         classifies: Whether its `head` is a linear classifier over its state's `classes`.
@@ -81,6 +83,7 @@ class Objective(abc.ABC):
     views: ClassVar[int] = 2
     uses_labels: ClassVar[bool] = False
     takes_gradient: ClassVar[bool] = True
+    single_pass: ClassVar[bool] = False
     constant_rate_parts: ClassVar[tuple[str, ...]] = ()
     task_parts: ClassVar[tuple[str, ...]] = ("head",)
     classifies: ClassVar[bool] = False

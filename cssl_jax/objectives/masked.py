@@ -111,6 +111,8 @@ class MAE(Masked):
     def refusal(self, encoder: nn.Module) -> str | None:
         if not isinstance(encoder, ViT):
             return "it drops patches, which only a ViT allows, so encoder.name must be one"
+        if encoder.registers:
+            return "its decoder has no place for registers, so choose a model without them"
         if self.decoder_width % self.decoder_heads:
             return "objective.decoder_width must be a multiple of objective.decoder_heads"
         return super().refusal(encoder)

@@ -1,7 +1,9 @@
 """Convolutions and pooling that are faster on a CPU than XLA's own."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -20,9 +22,39 @@ _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They round less than the usual 0,
 def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
     """As in `jax.lax`, for `nn.Conv` with square kernels, strides and padding."""
     outputs = math.prod(x.shape[:-1]) // strides[0] ** 2 * kernel.shape[-1]
+    if jax.default_backend() == "cpu" and _suits_products(x, kernel, strides[0]):
+        return by_products(x, kernel, strides[0], padding[0][0])
     if jax.default_backend() != "cpu" or max(x.size, outputs) < _PAYS_FROM:
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest)
     return convolve(x, kernel, strides[0], padding[0][0])
+
+
+def _suits_products(x: Array, kernel: Array, stride: int) -> bool:
+    """On a map smaller than the kernel, XLA's convolution is up to a hundred times slower."""
+    _, side, _, inputs = x.shape
+    if side < len(kernel):
+        return inputs >= 16
+    return inputs >= _WINOGRAD_FROM and (side <= 4 or stride > 1 or len(kernel) == 1)
+
+
+def by_products(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    """A matrix product for each cell of the kernel, over the places where it meets no padding."""
+
+    def spans(side: int) -> Iterator[tuple[int, slice, tuple[int, int]]]:
+        """Along one axis: each cell, the inputs that it meets, and the outputs that it misses."""
+        outputs = (side + 2 * padding - len(kernel)) // stride + 1
+        for cell in range(len(kernel)):
+            places = np.arange(outputs) * stride + cell - padding
+            if len(met := np.flatnonzero((places >= 0) & (places < side))):
+                inputs = slice(places[met[0]], places[met[-1]] + 1, stride)
+                yield cell, inputs, (met[0], outputs - 1 - met[-1])
+
+    terms = []
+    for (i, rows, above), (j, columns, beside) in itertools.product(*map(spans, x.shape[1:3])):
+        part = x[:, rows, columns]
+        y = (part.reshape(-1, x.shape[-1]) @ kernel[i, j]).reshape(*part.shape[:-1], -1)
+        terms.append(jnp.pad(y, [(0, 0), above, beside, (0, 0)]))
+    return sum(terms[1:], terms[0])
 
 
 def _plain(x: Array, kernel: Array, stride: int, padding: int) -> Array:

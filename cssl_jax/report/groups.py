@@ -3,15 +3,19 @@
 import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from cssl_jax.config import keys
+from cssl_jax.report import answer
+from cssl_jax.runs import provenance
 from cssl_jax.runs.directory import Run
 from cssl_jax.system.formats import Evaluation
 
 # Where runs differ in these a label says so, even if their methods already tell them apart.
 _HEADLINE = ("data.name", "scenario.num_tasks", "scenario.held_out", "encoder.name", "train.epochs")
+_PLAIN = r"\w+(:transfer=[^=]*)?"  # An evaluation's name, where it changes no other setting.
 
 
 class Snapshot:
@@ -25,6 +29,12 @@ class Snapshot:
         self.tasks, self.stages = directory.tasks, directory.stages
         self.times = directory.encoder_names
         self.is_finished, self.results = directory.is_finished(), directory.results()
+        self.start = provenance.start(directory.files)
+
+    def answers(self) -> list[answer.Answer]:
+        """By the run's own settings, and those on other data."""
+        own = [name for name in self.results.evaluations if re.fullmatch(_PLAIN, name)]
+        return answer.answers(self.directory, self.results, own)
 
     def entry(self, settings: dict[str, Any]) -> Evaluation | None:
         name = self.results.find(settings)

@@ -14,9 +14,15 @@ from cssl_jax.data import UNLABELLED, Batch, Data, Dataset, Loader, Task, Views
 from cssl_jax.data.shuffling import sample
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import features
+from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.report.groups import Snapshot
 from cssl_jax.runs import resume_checks
 
+TITLES = {
+    "views": "Augmented views",
+    "neighbours before": "Nearest neighbours at the start",
+    "neighbours": "Nearest neighbours",
+}
 _ROWS, _COLUMNS = 6, 8  # The columns are those after the image itself.
 _SEARCHED, _SEARCHED_IF_LARGE, _LARGE = 1024, 256, 64
 
@@ -34,8 +40,8 @@ class Sheet(NamedTuple):
 
 
 def sheets(run: Snapshot, data: Data | None) -> tuple[dict[str, Sheet], list[str]]:
-    """`views` and `neighbours`, and sentences on what is missing from them."""
-    # A report downloads nothing, and leaves the cache to training.
+    """Those of `TITLES`, and sentences on what is missing from them."""
+    # A report downloads nothing, and caches no canvases.
     settings = dataclasses.replace(run.plan.data, download=False, cache_gb=0)
     plan = dataclasses.replace(run.plan, data=settings)
     made: dict[str, Sheet] = {}
@@ -47,8 +53,11 @@ def sheets(run: Snapshot, data: Data | None) -> tuple[dict[str, Sheet], list[str
         if tasks := [task for task in tasks if len(task.train)]:
             with Loader(dataset, settings) as loader:
                 made["views"] = _views(run, loader, tasks)
-                if run.stored_encoders():
-                    made["neighbours"] = _neighbours(run, loader, tasks)
+                stored = run.stored_encoders()
+                if plan.evaluation.compare and stored[1:] and stored[0][0] is None:
+                    made["neighbours before"] = _neighbours(run, loader, tasks, *stored[0])
+                if stored:
+                    made["neighbours"] = _neighbours(run, loader, tasks, *stored[-1])
     except (UserError, OSError) as error:
         missing = "Nearest neighbours" if made else "Augmented views and nearest neighbours"
         notes.append(f"{missing} are left out: {str(error).splitlines()[0]}")
@@ -69,18 +78,23 @@ def _views(run: Snapshot, loader: Loader, tasks: Sequence[Task]) -> Sheet:
     return Sheet(["image", *columns], rows, about)
 
 
-def _neighbours(run: Snapshot, loader: Loader, tasks: Sequence[Task]) -> Sheet:
+def _neighbours(
+    run: Snapshot, loader: Loader, tasks: Sequence[Task], task: int | None, time: str
+) -> Sheet:
     plan, dataset = run.plan, loader.dataset
     queries = _from_each([task.test if len(task.test) else task.train for task in tasks])
     limit = _SEARCHED_IF_LARGE if plan.data.image_size > _LARGE else _SEARCHED
     pool = sample(np.concatenate([task.train for task in tasks]), limit)
     images = np.concatenate([queries, np.setdiff1d(pool, queries)])
 
-    task, time = run.stored_encoders()[-1]
     encoder = run.directory.encoder(task)
     # These are scoring's arguments, so that its compiled code serves again.
     views, size = plan.centre_views, plan.evaluation.batch_size
-    found = features.extract(encoder, views, loader, images, size)
+    if plan.evaluation.pixels == "embed":
+        with FeatureCache(dataset, plan.data, size) as cache:
+            found = cache.features(encoder, images)
+    else:
+        found = features.extract(encoder, views, loader, images, size)
     found /= np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
     similarity = found[: len(queries)] @ found.T
     np.fill_diagonal(similarity, np.inf)  # Each row starts with its own image.

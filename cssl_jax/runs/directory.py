@@ -91,7 +91,16 @@ class Run:
     def steps(self) -> list[int]:
         """Of each stage."""
         counts = (sum(self.tasks[i]["train_images"] for i in stage) for stage in self.stages)
-        return [self.plan.train.steps(count) for count in counts]
+        return [self.plan.steps(count) for count in counts]
+
+    @property
+    def trained_images(self) -> int:
+        return sum(self.tasks[i]["train_images"] for stage in self.stages for i in stage)
+
+    @property
+    def origin(self) -> str:
+        """The data, in words."""
+        return self._task_file["origin"]
 
     @property
     def encoder_tasks(self) -> list[int | None]:
@@ -149,7 +158,7 @@ class Run:
         """With `own`, the arrays that belong to that task alone."""
         if own:
             self.files.write(f"{HEADS}/{weights_name(task)}", weight_files.to_bytes(own))
-        encoder = torch_names.to_torch(model, "encoder")
+        encoder = weight_files.tensors_of(model)
         self.files.write(f"{ENCODERS}/{weights_name(task)}", weight_files.to_bytes(encoder))
 
     def encoder(self, task: int | None, image_size: int | None = None) -> Model:
@@ -164,7 +173,7 @@ class Run:
             model = model.add("head", MLP((model.feature_dim, len(classes))), jax.random.key(0))
         if any(name.startswith(f"{ADAPTERS}.") for name in tensors):
             model = model.with_adapters()
-        for part in model.params.keys() - {"encoder"}:
+        for part in model.params.keys() - encoder.params.keys():
             own = {n.partition(".")[2]: t for n, t in tensors.items() if n.startswith(f"{part}.")}
             model = torch_names.from_torch(model, part, own)
         return model, classes

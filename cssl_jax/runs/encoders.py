@@ -34,18 +34,20 @@ class StoredEncoder:
     is_provisional: bool  # The latest was asked for, and a later one is still to come.
 
     @classmethod
-    def choose(cls, path: str | os.PathLike, task: int | None) -> Self:
-        """The encoder after `task`, or by default the latest."""
+    def choose(cls, path: str | os.PathLike, task: int | str | None) -> Self:
+        """The encoder after `task`, that at the "start", or by default the latest."""
         run = Run.open(paths.locate(path))
         stored = [each for each in run.encoder_tasks if run.has_encoder(each)]
         if not stored:
             raise UserError(f"{run.path} has no encoder yet. Train it first.")
         if task is None:
             return cls(run, stored[-1], stored[-1] != run.encoder_tasks[-1])
+        if task == "start" and None in stored:
+            return cls(run, None, False)
         if task in stored:
-            return cls(run, stored[stored.index(task)], False)
+            return cls(run, next(each for each in stored if each == task), False)
         if trained := [each for each in stored if each is not None]:
-            remedy = f"It has those after task {some(trained, 100)}. Choose one, or name no task."
+            remedy = f"It has those after task {some(trained, 100)}. Choose one, start, or no task."
         else:
             remedy = "It has only its starting one. For that, name no task."
         if run.plan.strategy.merges_tasks:
@@ -126,7 +128,7 @@ def encode(
 @jax.jit
 def _forward(model: Model, views: Array) -> Array:
     with jax.default_matmul_precision("highest"):  # An accelerator's default keeps 3 digits.
-        return model.apply("encoder", views[None], train=False)[0][0]
+        return model.features(views[None])[0]
 
 
 def _batches(

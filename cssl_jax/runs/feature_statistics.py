@@ -1,12 +1,13 @@
 """What can be said of each encoder without labels: its loss, and how varied its features are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cssl_jax.data import Loader, Task
+from cssl_jax.data import Task
 from cssl_jax.data.shuffling import sample
 from cssl_jax.evaluation import features, metrics
+from cssl_jax.models import Model
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import UNTRAINED, Results
 from cssl_jax.training.monitor import COLLAPSED, warn_of_collapse
@@ -14,7 +15,12 @@ from cssl_jax.training.monitor import COLLAPSED, warn_of_collapse
 _IMAGES = 1024
 
 
-def add(run: Run, results: Results, loader: Loader, tasks: Sequence[Task], batch_size: int) -> None:
+def add(
+    run: Run,
+    results: Results,
+    tasks: Sequence[Task],
+    extract: Callable[[Model, np.ndarray], np.ndarray],
+) -> None:
     """Measures the stored encoders that lack it, each on a sample of its own task's images."""
     for row, task in enumerate(run.encoder_tasks, start=UNTRAINED):
         if results.has_features(row) or not run.has_encoder(task):
@@ -23,8 +29,7 @@ def add(run: Run, results: Results, loader: Loader, tasks: Sequence[Task], batch
         images = sample(np.concatenate([tasks[i].train for i in own]), _IMAGES)
         spread = rank = None
         if len(images) > 1:
-            views = run.plan.centre_views
-            x = features.extract(run.encoder(task), views, loader, images, batch_size)
+            x = extract(run.encoder(task), images)
             spread, rank = features.spread(x), features.effective_rank(x)
             if task is not None and spread < COLLAPSED:
                 warn_of_collapse(f"after task {task}", spread)

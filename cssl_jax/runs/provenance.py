@@ -21,6 +21,17 @@ _PACKAGES = ["cssl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "
 _PACKAGES += ["scipy", "pillow", "tensorflow-datasets"]
 
 
+def record_start(files: SharedFolder, record: formats.StartRecord | None) -> None:
+    files.write_json(formats.PROVENANCE, _stored(files) | {"start": record})
+
+
+def start(files: SharedFolder) -> formats.StartRecord | None:
+    """None for a run from scratch, and for one of the first release."""
+    with contextlib.suppress(UserError):  # It is damaged.
+        return _stored(files).get("start")
+    return None
+
+
 def record(files: SharedFolder, tasks: list[formats.TaskRecord], run_step: int) -> None:
     """Adds an entry for the training from `run_step` on, unless the last entry still holds."""
     devices, hosts = parallel.devices(), jax.process_count()
@@ -30,22 +41,25 @@ def record(files: SharedFolder, tasks: list[formats.TaskRecord], run_step: int) 
         "commit": _commit(),
         "data": digest(task["fingerprint"] for task in tasks),
     }
-    entries = _entries(files)
+    entries = (stored := _stored(files))["entries"]
     if not entries or any(entries[-1].get(key) != value for key, value in now.items()):
         time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         entries.append({"from_step": run_step, "time": time, **now})
-    files.write_json(formats.PROVENANCE, {"entries": entries})  # Always: hosts may differ.
+    files.write_json(formats.PROVENANCE, stored)  # Always: hosts may differ.
 
 
 def precision(files: SharedFolder) -> str | None:
     """What `auto` came to on the devices that the run last trained on."""
     with contextlib.suppress(UserError, IndexError):  # It is damaged or missing.
-        return "float32" if _entries(files)[-1]["devices"]["kind"] == "cpu" else "bfloat16"
+        return (
+            "float32" if _stored(files)["entries"][-1]["devices"]["kind"] == "cpu" else "bfloat16"
+        )
     return None
 
 
-def _entries(files: SharedFolder) -> list[dict[str, Any]]:
-    return files.read_json(formats.PROVENANCE)["entries"] if files.has(formats.PROVENANCE) else []
+def _stored(files: SharedFolder) -> dict[str, Any]:
+    stored = files.read_json(formats.PROVENANCE) if files.has(formats.PROVENANCE) else {}
+    return {"entries": []} | {key: stored[key] for key in ("entries", "start") if key in stored}
 
 
 def _versions() -> dict[str, str]:

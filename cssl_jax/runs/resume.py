@@ -6,28 +6,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from cssl_jax.errors import UserError
-from cssl_jax.models import Model
 from cssl_jax.models.weights import torch_names
+from cssl_jax.runs import provenance
 from cssl_jax.runs.directory import Run
+from cssl_jax.runs.pretrained import Start
 from cssl_jax.runs.results import Results
 from cssl_jax.system import formats
 from cssl_jax.training.checkpoints import Checkpoints, Position
+from cssl_jax.training.loop import Trainer
 from cssl_jax.training.state import TrainState, restored
 from cssl_jax.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 
-def first_state(run: Run, step: TrainStep, start: Model | None) -> tuple[Position, TrainState]:
+def first_state(run: Run, step: TrainStep, start: Start | None) -> tuple[Position, TrainState]:
     if run.has_training():
         raise UserError(
             f"{run.path / formats.CHECKPOINTS} has been emptied, so the run cannot go on. "
             "Restore it, or choose another --workdir."
         )
+    model = start.model if start else None
     if start and run.has_encoder(None):  # The scores so far belong to this one.
-        start = run.encoder(None)
-    state = step.init(run.plan.seed, start)
-    run.write_encoder(None, state.model, {})
+        model = run.encoder(None)
+    elif start:
+        provenance.record_start(run.files, start.record)
+    state = step.init(run.plan.seed, model and model.only("encoder"))
+    run.write_encoder(None, model or state.model.only("encoder"), {})
     return Position(task=-1, run_step=0, ended=True), state
 
 
@@ -63,9 +68,15 @@ def forget_from(run: Run, row: int, results: Results) -> None:
         run.write_results(results)
 
 
-def store(run: Run, step: TrainStep, state: TrainState) -> None:
+def store(run: Run, trainer: Trainer, state: TrainState, images: Sequence[np.ndarray]) -> None:
     """The encoder, and beside it whatever the methods declare to be the task's own."""
+    step, model, task = trainer.train_step, state.model, run.stages[int(state.task)][-1]
+    if whitening := run.plan.whitening_step:
+        if run.has_encoder(task):  # The images that its map came from may be gone.
+            return
+        if len(at_hand := np.concatenate(images[: int(state.task) + 1])):
+            model = trainer.fit(whitening, model.only("encoder"), at_hand, run.plan.seed)
     own = {"classes": np.asarray(state.objective["classes"])} if step.objective.classifies else {}
     for part in {*step.objective.task_parts, *step.strategy.task_parts} & {*state.model.params}:
         own |= {f"{part}.{n}": x for n, x in torch_names.to_torch(state.model, part).items()}
-    run.write_encoder(run.stages[int(state.task)][-1], state.model, own)
+    run.write_encoder(task, model, own)

@@ -29,13 +29,13 @@ def check_hosts(plan: Plan) -> None:
 
 
 def check(path: Path, plan: Plan) -> tuple[Plan, Run | None]:
-    """The plan with its precision settled, and the run at `path` if that has training to keep."""
+    """The run at `path`, if it has training to keep, and the plan with what that has settled."""
     run, precision = Run.find(path), plan.train.applied_precision
     if run and run.has_training():
         if plan.train.precision == "auto" and precision != run.plan.train.applied_precision:
             precision = run.plan.train.applied_precision
             log.info("The run goes on in %s, as it began.", precision)
-        _require_same_keys(run, plan := plan.with_precision(precision))
+        _require_same_keys(run, plan := plan.completed_like(run.plan).with_precision(precision))
         return plan, run
     if hosts.from_first(path.is_file):
         raise UserError(f"{path} is a file. Give a directory as --workdir.")

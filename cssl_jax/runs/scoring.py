@@ -6,13 +6,16 @@ import functools
 import logging
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Dataset, DataSettings, Loader, Scenario, Task, Views
 from cssl_jax.data.sources import readers
 from cssl_jax.errors import UserError, some
-from cssl_jax.evaluation import metrics
-from cssl_jax.evaluation.evaluator import Evaluator, Scores
+from cssl_jax.evaluation import features, metrics
+from cssl_jax.evaluation.evaluator import HITS, Evaluator, Scores
+from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.models import Model
 from cssl_jax.runs import feature_statistics, resume_checks
 from cssl_jax.runs.directory import Run
@@ -30,6 +33,7 @@ class Scorer(contextlib.AbstractContextManager):
     ) -> None:
         self.run, self.plan, self._loader, self._tasks = run, plan, loader, tasks
         self._closing = contextlib.ExitStack()
+        self._start_hits: dict[tuple[str, int], np.ndarray] = {}  # By method and task.
         self._check_numbers()
         self.results = run.results()
         self.names: dict[str, str] = {m: self._open(m) for m in plan.evaluation.methods}
@@ -40,13 +44,36 @@ class Scorer(contextlib.AbstractContextManager):
     def catch_up(self) -> None:
         """Adds the scores and the feature statistics that the stored encoders lack."""
         self._add_scores()
-        run, plan, size = self.run, self.plan, self.plan.evaluation.batch_size
+        run, plan = self.run, self.plan
         if self._loader:
-            feature_statistics.add(run, self.results, self._loader, self._tasks, size)
+            feature_statistics.add(run, self.results, self._tasks, self.features)
         elif not self.results.has_features(UNTRAINED) and not plan.evaluation.transfer:
             dataset, tasks = resume_checks.own_data(run, plan.with_evaluation(run.plan.evaluation))
-            with Loader(dataset, plan.data) as loader:
-                feature_statistics.add(run, self.results, loader, tasks, size)
+            with Loader(dataset, plan.data) as loader, self._new_cache(loader, plan.data) as cache:
+                features = functools.partial(self._own_features, loader, cache)
+                feature_statistics.add(run, self.results, tasks, features)
+
+    @functools.cached_property
+    def cache(self) -> FeatureCache:
+        """Of the run's own images, which a single pass shares with the scores."""
+        assert self._loader
+        return self._closing.enter_context(self._new_cache(self._loader, self.plan.data))
+
+    def features(self, encoder: Model, images: np.ndarray) -> np.ndarray:
+        """Of the run's own images, as its scores see them."""
+        assert self._loader
+        return self._own_features(self._loader, self.cache, encoder, images)
+
+    def _own_features(
+        self, loader: Loader, cache: FeatureCache, encoder: Model, images: np.ndarray
+    ) -> np.ndarray:
+        plan, size = self.run.plan, self.plan.evaluation.batch_size
+        if plan.evaluation.pixels == "embed":
+            return cache.features(encoder, images)
+        return features.extract(encoder, plan.centre_views, loader, images, size)
+
+    def _new_cache(self, loader: Loader, data: DataSettings) -> FeatureCache:
+        return FeatureCache(loader.dataset, data, self.plan.evaluation.batch_size)
 
     def _add_scores(self) -> None:
         for row in self._rows():
@@ -136,13 +163,22 @@ class Scorer(contextlib.AbstractContextManager):
         encoder = self.run.encoder(task, evaluator.views.data.image_size)
         if "head" in missing:
             yield "head", {i: self._own_head(encoder, i, task) for i in sorted(missing["head"])}
-        if (source := self.plan.evaluation.adapters_from) >= 0:
+        if (source := self.plan.evaluation.adapters_from) >= 0 and task is not None:
             encoder, _ = self.run.attach(encoder, self.run.stages[self._row_of(source)][-1])
-        yield from evaluator.score(encoder, missing)
+        for method, scores in evaluator.score(encoder, missing):
+            hits = {(method, i): own.pop(HITS) for i, own in scores.items() if HITS in own}
+            if task is None:
+                self._start_hits |= hits
+            elif hits and self.plan.evaluation.compare and self.run.has_encoder(None):
+                if lacking := {i for _, i in hits.keys() - self._start_hits.keys()}:
+                    dict(self._score(None, {method: lacking}))  # They are not stored.
+                for key, own in hits.items():
+                    scores[key[1]] |= metrics.gain(own, self._start_hits[key])
+            yield method, scores
 
     def _own_head(self, encoder: Model, index: int, after: int | None) -> dict[str, float]:
         stored_at, task = self.run.stages[self._row_of(index)][-1], self._evaluator.tasks[index]
-        model, classes = self.run.attach(encoder, stored_at)
+        model, classes = self.run.attach(encoder.only("encoder"), stored_at)
         score = functools.partial(self._evaluator.with_head, model, classes, task)
         values = score(task.test)
         if stored_at == after:
@@ -170,6 +206,8 @@ class Scorer(contextlib.AbstractContextManager):
             settings["tasks"] = [] if evaluation.transfer else sorted(set(evaluation.tasks))
             own["tasks"] = [] if evaluation.transfer else sorted(set(own["tasks"]))
         changes = [f"{k}={v}".replace(" ", "") for k, v in settings.items() if v != own[k]]
+        if own["pixels"] != ours["pixels"] == "canvas" and method != "attention":
+            changes.append("pixels=canvas")  # The first release stored no such setting.
         tasks = None
         if evaluation.transfer:
             dataset, [task] = self._evaluator.loader.dataset, self._evaluator.tasks
@@ -197,7 +235,11 @@ class Scorer(contextlib.AbstractContextManager):
             dataset, tasks = resume_checks.own_data(self.run, plan)
         if loader is None or loader.dataset is not dataset or data != plan.data:
             loader = self._closing.enter_context(Loader(dataset, data))
-        return Evaluator(plan.evaluation, Views(data, plan.augment), loader, tasks, plan.seed)
+            cache = self._closing.enter_context(self._new_cache(loader, data))
+        else:
+            cache = self.cache
+        views = Views(data, plan.augment)
+        return Evaluator(plan.evaluation, views, loader, tasks, plan.seed, cache)
 
 
 def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:

@@ -13,6 +13,7 @@ ENCODERS, HEADS, CHECKPOINTS, TENSORBOARD = "encoders", "heads", "checkpoints", 
 OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT)
 RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"
+WHITENING = "whitening"  # The map's part in a model, and its layer in a stored encoder.
 
 # In a checkpoint: Orbax's item, and JSON with its place in the run and its `files`' checksums.
 STATE, POSITION = "state", "position/metadata"
@@ -26,7 +27,7 @@ CHECKPOINT_KEYS = {
     "Model": "params batch_stats",
     "Queue": "entries pointer",
     "Reservoir": "items seen",
-    "Batch": "canvases aspects labels views",
+    "Batch": "canvases aspects labels views features contents counted",
 }
 
 
@@ -44,6 +45,15 @@ class TaskRecord(TypedDict):
     test_images: int
     held_out: bool
     fingerprint: str
+
+
+class StartRecord(TypedDict):
+    """The weights that a run started from, in `provenance.json`."""
+
+    name: str
+    revision: str | None  # On Hugging Face.
+    sha256: str
+    network: str  # Its place in a file that wraps it.
 
 
 class Evaluation(TypedDict):

@@ -5,14 +5,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import numpy as np
 
 from cssl_jax.data import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
-from cssl_jax.fields import Count, Natural, Plural
+from cssl_jax.errors import UserError
+from cssl_jax.fields import Count, Natural, Plural, Range
+from cssl_jax.models import Model
 from cssl_jax.ops import parallel
 from cssl_jax.system import signals
 from cssl_jax.training.checkpoints import Checkpoints, Position
@@ -21,11 +23,13 @@ from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
 
 _STEPS_AHEAD = 2
+IN_STEPS = -1
+Epochs = Annotated[int, Range(lambda v: IN_STEPS <= v < 2**31, "at least 0 and below 2^31, or -1")]
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-    epochs: Natural = 500  # Per task. With 0 the starting encoder is only scored.
+    epochs: Epochs = 500  # Per task. With 0 the starting encoder is only scored.
     batch_size: Plural = 256  # Over all devices.
     log_every_steps: Count = 20
     precision: Literal["auto", "float32", "bfloat16"] = "float32"
@@ -33,6 +37,15 @@ class TrainSettings:
     fused_attention: bool = False
     profile_steps: Natural = 0
     protect_start: bool = False  # Whether `encoder.init_from` counts as an earlier task.
+    steps: Natural = 0  # Per task, where `epochs` is -1.
+    batch_norm: Literal["updated", "frozen"] = "updated"  # The encoder's statistics.
+    whiten: bool = False  # Whether each stored encoder gets a map, from the images still at hand.
+
+    def __post_init__(self) -> None:
+        if self.epochs == IN_STEPS and not self.steps:
+            raise UserError(
+                "train.epochs is -1, but must be at least 0, unless train.steps is set."
+            )
 
     @property
     def applied_precision(self) -> Literal["float32", "bfloat16"]:
@@ -40,8 +53,12 @@ class TrainSettings:
             return self.precision
         return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
-    def steps(self, images: int) -> int:
-        return self.epochs * steps_per_epoch(images, self.batch_size)
+    def length(self, images: int, single_pass: bool = False) -> int:
+        """A task's steps."""
+        per_epoch = steps_per_epoch(images, self.batch_size, single_pass)
+        if single_pass:
+            return per_epoch
+        return self.steps if self.epochs == IN_STEPS else self.epochs * per_epoch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +69,7 @@ class Trainer:
     monitor: Monitor
     checkpoints: Checkpoints | None = None
     rate_key: str = "optimizer"  # The config's section that holds the learning rate.
+    features: Callable[[Model, np.ndarray], np.ndarray] | None = None  # For a single pass.
     _stop: signals.Stop = dataclasses.field(default_factory=signals.Stop)
 
     def saving_on_signal(self) -> contextlib.AbstractContextManager[None]:
@@ -59,8 +77,12 @@ class Trainer:
         return signals.deferred(self._stop)
 
     def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
-        per_epoch = steps_per_epoch(len(images), self.settings.batch_size)
-        steps, classes = self.settings.steps(len(images)), self.loader.dataset.classes_of(images)
+        once, classes = (
+            self.train_step.objective.single_pass,
+            self.loader.dataset.classes_of(images),
+        )
+        per_epoch = steps_per_epoch(len(images), self.settings.batch_size, once)
+        steps = self.settings.length(len(images), once)
         begun = self.train_step.begin_task(state, index, steps, per_epoch, classes)
         if self.checkpoints and len({jax.tree.structure(each) for each in (state, begun)}) > 1:
             self.train_step.release_compiled()  # Or a state that grows would leave one per task.
@@ -82,7 +104,20 @@ class Trainer:
         self._save_and_wait(ended, ended=True)
         return ended
 
+    def fit(self, step: TrainStep, encoder: Model, images: np.ndarray, seed: int) -> Model:
+        """What another `step` makes of the encoder in one task, with nothing saved or logged."""
+        with Monitor(0, self.settings.length(len(images), step.objective.single_pass)) as monitor:
+            monitor.describe("Fitting the map")
+            side = Trainer(step, self.settings, self.loader, monitor, features=self.features)
+            state = side.train(side.begin(step.init(seed, encoder), 0, images), images)
+        return step.end_task(state, lambda: ()).model
+
     def _batches(self, state: TrainState, images: np.ndarray, steps: range) -> Generator[Batch]:
+        if self.train_step.objective.single_pass:
+            assert self.features
+            encoder = jax.tree.map(np.array, state.model.only("encoder"))  # The state is donated.
+            features = functools.partial(self.features, encoder.replace(in_bfloat16=False))
+            return self.loader.single_pass(images, self.settings.batch_size, steps, features)
         seeds = int(state.seed), int(state.task)
         return self.loader.shuffled(images, self.settings.batch_size, seeds, steps)
 

@@ -65,7 +65,8 @@ class Monitor(contextlib.AbstractContextManager):
         rate, waiting = self._images / seconds, self._waited / seconds
         self._since, self._waited, self._images = self._since + seconds, 0.0, 0
         self.record({**metrics, "speed/images_per_second": rate, "speed/waiting_for_data": waiting})
-        speed = f"{rate:,.0f} images/s, {waiting:.0%} waiting for data"
+        digits = max(0, 1 - math.floor(math.log10(rate)))  # Two that count, however slow it is.
+        speed = f"{rate:,.{digits}f} images/s, {waiting:.0%} waiting for data"
         self._bar.note = f", loss {metrics['loss']:.3f}, {speed}"
 
     def record(self, metrics: Mapping[str, float]) -> None:

@@ -1,7 +1,7 @@
 """LARS, AdamW and their schedule. The rate is an argument, so that tasks share a compiled step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from cssl_jax.fields import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Probability
+from cssl_jax.fields import BelowOne, Fraction, Natural, NonNegative, Positive, Probability
+from cssl_jax.training import low_rank
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     name: Literal["lars", "adamw"] = "lars"
     learning_rate: Positive = 0.4
-    base_batch_size: Count = 256
+    base_batch_size: Natural = 256  # The rate is per so many images. 0 applies it as it is.
     warmup_epochs: NonNegative = 10.0
     warmup_from: NonNegative = 0.003
     weight_decay: NonNegative = 1e-4
@@ -29,26 +30,50 @@ class Optimizer:
     lars_eta: Positive = 0.02
     lars_skips_bias_and_norm: bool = True
     adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    warmup_fraction: BelowOne = 0.0  # Of a task's steps, added to `warmup_epochs`.
+    head_warmup_fraction: BelowOne = 0.0  # Of the first task's steps, in which the encoder rests.
+    train_last_blocks: Natural = 0  # All that is below them is frozen too. 0 for no such limit.
+    low_rank: Natural = 0  # The rank of a task's change to each kernel of the encoder. 0 for full.
 
     def peak_rate(self, batch_size: int) -> float:
-        return self.learning_rate * batch_size / self.base_batch_size
+        return self.learning_rate * batch_size / (self.base_batch_size or batch_size)
 
     def rate(self, batch_size: int, step: Array, steps: Array, steps_per_epoch: Array) -> Array:
         """A linear warm-up to the peak rate, then a cosine that reaches 0 at the task's end."""
         peak = self.peak_rate(batch_size)
-        warmup = self.warmup_epochs * steps_per_epoch.astype(float)
+        warmup = self.warmup_epochs * steps_per_epoch.astype(float) + self.warmup_fraction * steps
         rising = self.warmup_from + (peak - self.warmup_from) * step / jnp.maximum(warmup, 1)
         angle = jnp.pi * (step - warmup) / jnp.maximum(steps - warmup, 1)
         return jnp.where(step < warmup, rising, peak * (1 + jnp.cos(angle)) / 2)
+
+    def encoder_factor(self, task: Array, step: Array, steps: Array) -> Array | float:
+        """While the heads are new it is 0. It then rises to 1, in as many steps again."""
+        if not self.head_warmup_fraction:
+            return 1.0
+        rising = jnp.clip((step + 1) / (self.head_warmup_fraction * steps) - 1, 0, 1)
+        return jnp.where(task == 0, rising, 1)
 
     def layer_factor(self, encoder: nn.Module, layer: str) -> float:
         """Each level below the heads multiplies the rate by `layer_decay` once more."""
         return self.layer_decay ** (len(encoder.blocks) + 1 - encoder.levels.get(layer, 0))
 
-    def frozen_layers(self, encoder: nn.Module) -> tuple[str, ...]:
+    def frozen_layers(self, encoder: nn.Module, layers: Iterable[str]) -> tuple[str, ...]:
         levels = range(1, len(encoder.blocks) + 1)
         frozen = [*levels[: self.freeze_lowest], *levels[::-1][: self.freeze_deepest]]
-        return tuple(name for name, level in encoder.levels.items() if level in frozen)
+        if self.train_last_blocks:
+            frozen += range(len(levels) + 1 - self.train_last_blocks)
+        return tuple(name for name in sorted(layers) if encoder.levels.get(name, 0) in frozen)
+
+    def init(self, params: dict[str, Any], key: Array) -> optax.OptState:
+        if self.low_rank:
+            return low_rank.init(self.chain(), params, self.low_rank, key)
+        return self.chain().init(params)
+
+    def update(self, gradient: Any, state: Any, params: Any, rates: Any) -> tuple[Any, Any]:
+        """The updates and the next state, at a learning rate for each tensor."""
+        if self.low_rank:
+            return low_rank.update(self.chain, gradient, state, params, rates)
+        return self.chain(rates).update(gradient, state, params)
 
     def chain(self, rates: Any = None) -> optax.GradientTransformation:
         """The optimiser at a learning rate for each tensor. Its `init` needs none."""

@@ -26,7 +26,7 @@ from cssl_jax.training.state import TrainState, require_storable
 Params = dict[str, Any]
 
 # What a random key is for. Changing a number changes the weights that a seed gives.
-_BEGIN, _AUGMENT, _PREPARE, _LOSS, _UPDATE, _END, _HEAD, _OBJECTIVE = range(8)
+_BEGIN, _AUGMENT, _PREPARE, _LOSS, _UPDATE, _END, _HEAD, _OBJECTIVE, _LOW_RANK = range(9)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +55,13 @@ class TrainStep:
         self, state: TrainState, index: int, steps: int, per_epoch: int, classes: Sequence[int] = ()
     ) -> TrainState:
         """The state for a task's first step: the optimiser and its schedule start afresh."""
-        has_past = index > 0 or self.protects_start
+        has_past, layers = index > 0 or self.protects_start, state.model.params["encoder"]
         state = jax.device_get(state).replace(
             task=jnp.int32(index),
             step=jnp.int32(0),
             steps=jnp.int32(steps),
             steps_per_epoch=jnp.int32(per_epoch),
-            frozen=self.optimizer.frozen_layers(self.encoder) if has_past else (),
+            frozen=self.optimizer.frozen_layers(self.encoder, layers) if has_past else (),
         )
         model, objective = self.objective.begin_task(
             state.objective, state.model, np.array(classes), state.key(_HEAD)
@@ -72,7 +72,7 @@ class TrainStep:
         state = state.replace(model=model, objective=objective, strategy=strategy)
         require_storable(state)
         if self.objective.takes_gradient:
-            state = state.replace(opt_state=self.optimizer.chain().init(model.params))
+            state = state.replace(opt_state=self.optimizer.init(model.params, state.key(_LOW_RANK)))
         # A copy: the step donates its state, so a teacher must not share its student's arrays.
         return jax.tree.map(np.array, state)
 
@@ -106,6 +106,10 @@ class TrainStep:
         gc.collect()
 
     def augment(self, state: TrainState, batch: Batch) -> Batch:
+        if self.objective.single_pass:  # Neither the task nor the step bears on an image's views.
+            return self.views.augment(
+                batch, jax.random.fold_in(jax.random.key(state.seed), _AUGMENT)
+            )
         return self.views.augment(batch, state.key(_AUGMENT))
 
     def apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
@@ -118,7 +122,7 @@ class TrainStep:
             gradient, forward = self.gradient(state, batch)
             gradient = freeze(state.frozen, zeros, gradient)
             rate, rates = self._rates(state, parallel.global_size(len(batch.labels)))
-            updates, opt_state = self.optimizer.chain(rates).update(gradient, opt_state, params)
+            updates, opt_state = self.optimizer.update(gradient, opt_state, params, rates)
             updates = freeze(state.frozen, zeros, updates)
             metrics = {f"gradient/{part}": optax.tree.norm(own) for part, own in gradient.items()}
             metrics["learning_rate"] = rate
@@ -188,7 +192,8 @@ class TrainStep:
         params = state.model.params
         by_part: Params = {name: peak if name in constant else rate for name in params}
         factor = functools.partial(self.optimizer.layer_factor, self.encoder)
-        by_part["encoder"] = {layer: rate * factor(layer) for layer in params["encoder"]}
+        own = rate * self.optimizer.encoder_factor(state.task, state.step, state.steps)
+        by_part["encoder"] = {layer: own * factor(layer) for layer in params["encoder"]}
         return rate, jax.tree.broadcast(by_part, params)
 
 

@@ -30,6 +30,8 @@ ENCODERS = {
     "narrow_bottlenecks": BOTTLENECK | {"encoder.depths": "1,2,1,1"},
     "vit": tiny.VIT,
     "vit_mean_fixed": tiny.VIT | {"encoder.pooling": "mean", "encoder.positions": "fixed"},
+    "dinov2": tiny.VIT
+    | {"encoder.layer_scale": True, "encoder.registers": 2, "encoder.norm_epsilon": 0.01},
     "swin_shifted": tiny.SWIN | {"encoder.depths": "2,3,2"},
     "swin_wide_window": tiny.SWIN | {"encoder.depths": "2,2,2", "encoder.window": 4},
     "swin_whole_grid": tiny.SWIN | {"encoder.depths": "2", "encoder.window": 0},
@@ -113,7 +115,7 @@ def test_an_export_starts_another_run(changes, photos, tmp_path):
     run, models = write_run(tmp_path / "run", photos, changes)
     export(run, run / "model.safetensors", None)
     config = tiny.config(changes=changes | {"encoder.init_from": run / "model.safetensors"})
-    loaded = pretrained.load(resolve(config))
+    loaded = pretrained.load(resolve(config))[1].model
     np.testing.assert_array_equal(tiny.flat(loaded), tiny.flat(models[1]))
 
 

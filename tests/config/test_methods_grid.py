@@ -20,9 +20,14 @@ REFUSED = {
     },
     **{
         f"{objective},{strategy}": "needs two views' embeddings"
-        for objective in ("supervised", "simmim", "mae")
+        for objective in ("supervised", "simmim", "mae", "whiten")
         for strategy in ("cassle", "augneg")
     },
+    **{
+        f"whiten,{strategy}": "takes no gradient"
+        for strategy in ("ewc", "si", "der", "less_forget", "pfr", "glad")
+    },
+    "whiten,lump": "takes each image once",
     "mae,glad": "the objective drops the patches",
 }
 PAIRS = [",".join(pair) for pair in itertools.product(names.OBJECTIVES, names.STRATEGIES)]
@@ -35,9 +40,19 @@ COVERING = [
 QUICK_CONFIGS = ("demo", "folder")
 
 
+def as_for_dinov2(resolved):
+    """What a config leaves to its starting weights, without a download."""
+    encoder = {"name": "vit_small", "patch_size": 14, "layer_scale": True}
+    return resolved.completed(encoder, {"image_size": 112, "mean": [0.5] * 3, "std": [0.2] * 3})
+
+
 def trace_second_task(train_step, batch_size):
     """Checks that a step keeps the state's structure, as a loop over one compiled step needs."""
     batch = train_step.views.batch_like(batch_size)
+    if train_step.objective.single_pass:
+        features = np.zeros((batch_size, train_step.encoder.feature_dim), np.float32)
+        contents = np.zeros(batch_size, np.uint32)
+        batch = batch.replace(features=features, contents=contents, counted=contents == 0)
     step = jax.vmap(
         lambda state, batch: train_step.apply(state, train_step.augment(state, batch)),
         in_axes=(None, 0),
@@ -130,7 +145,7 @@ def test_a_covering_subset_trains_through_two_tasks(methods):
     ],
 )
 def test_every_shipped_config_traces_at_its_real_size(name):
-    resolved = plan.resolve(cssl_jax.load_config(name))
+    resolved = as_for_dinov2(plan.resolve(cssl_jax.load_config(name)))
     trace_second_task(resolved.train_step, resolved.train.batch_size)
 
 
@@ -139,13 +154,14 @@ RECIPES = [
     *(f"{name}:{each},augneg" for name in ("cifar100", "domainnet") for each in TWO_VIEW),
     *(f"imagenet_split:{each}" for each in ("supervised,der", "simsiam,si", "mae,lump")),
     *(f"demo:{each},finetune" for each in names.OBJECTIVES),
+    *("adapt:moco,augneg", "adapt:byol", "adapt:mae", "adapt:simmim", "adapt_stream:simclr,pfr"),
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_traces_at_its_real_size(name):
-    resolved = plan.resolve(cssl_jax.load_config(name))
+    resolved = as_for_dinov2(plan.resolve(cssl_jax.load_config(name)))
     trace_second_task(resolved.train_step, resolved.train.batch_size)
 
 

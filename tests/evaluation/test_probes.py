@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -18,7 +19,7 @@ from cssl_jax.config import plan
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.sources import readers
 from cssl_jax.data.sources.public import digits
-from cssl_jax.evaluation import features, knn, linear, metrics
+from cssl_jax.evaluation import features, five_shot, knn, linear, metrics
 from cssl_jax.evaluation.evaluator import Evaluator
 from cssl_jax.evaluation.metrics import accuracy
 from cssl_jax.evaluation.paper_probe import PaperProbe
@@ -130,7 +131,7 @@ def test_what_each_probe_learns_from(scope, photos, monkeypatch):
     monkeypatch.setattr(linear, "classify", always_the_first_class)
     with Loader(dataset, resolved.data) as loader:
         tasks, train_step = resolved.scenario.tasks(dataset, 0), resolved.train_step
-        evaluator = Evaluator(resolved.evaluation, train_step.views, loader, tasks, 0)
+        evaluator = Evaluator(resolved.evaluation, train_step.views, loader, tasks, 0, cache=None)
         scores = dict(evaluator.score(train_step.init(0).model, {"linear": {0, 1}}))["linear"]
     first, second = [0, 0, 0, 1, 1, 1], [2, 2, 2, 3, 3, 3]
     expected = ([first + second], [50, 0]) if scope == "shared" else ([first, second], [50, 50])
@@ -146,3 +147,27 @@ def test_the_summaries_of_an_accuracy_matrix():
     assert metrics.stability([[None, None], [1, 2]]) is None
     own_heads = [[100, None, None], [100, 75, None], [100, 50, 90]]
     assert metrics.stability(own_heads) == (0 + 25) / 2
+
+
+def test_five_shot_is_the_nearest_mean_of_five_unit_examples():
+    rng = np.random.default_rng(0)
+    labels, truth = np.repeat([2, 5, 7], [40, 40, 3]), rng.choice([2, 5, 7], 300)
+    stored, test = (rng.normal(size=(len(y), 8)) + np.eye(8)[y] for y in (labels, truth))
+    stored *= rng.uniform(0.01, 100, (len(stored), 1))
+    unit, expected = stored / np.linalg.norm(stored, axis=1, keepdims=True), []
+    for _ in range(500):
+        means = np.array([rng.permutation(unit[labels == c])[:5].mean(axis=0) for c in (2, 5, 7)])
+        nearest = cdist(test, means, "cosine").argmin(axis=1)
+        expected.append(100 * np.mean(np.array([2, 5, 7])[nearest] == truth))
+    found = metrics.accuracy(five_shot.classify(stored, labels, test), truth, 1)
+    assert found == pytest.approx(np.mean(expected), abs=3 * np.std(expected) / 10)
+
+
+@pytest.mark.parametrize("count", [30, 1000])
+def test_a_gains_interval_covers_the_truth_95_times_in_100(count):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(2000):
+        outcome = rng.choice(4, count, p=[0.6, 0.12, 0.04, 0.24])  # Both, after, before, neither.
+        found = metrics.gain(1.0 * (outcome < 2), 1.0 * (outcome % 2 == 0))
+        covered.append(abs(found["gain"] - 8) <= found["gain_margin"])
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.02)

@@ -145,5 +145,5 @@ def test_full_size_models_give_timms_features(name, in_timm, weights, tmp_path, 
     with torch.no_grad():
         tokens = net.eval().forward_features(torch.from_numpy(images[0]).movedim(-1, 1))
         expected = net.forward_head(tokens, pre_logits=True)
-    found = tiny.encode(pretrained.load(plan.resolve(config)), images)
+    found = tiny.encode(pretrained.load(plan.resolve(config))[1].model, images)
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)

@@ -46,6 +46,27 @@ def test_the_cpus_convolution_has_xlas_gradients(side, size, stride, padding, fl
     np.testing.assert_allclose(ours, theirs, atol=1e-11)
 
 
+@pytest.mark.parametrize(
+    ("side", "size", "stride"), [(1, 3, 1), (2, 3, 1), (2, 3, 2), (7, 3, 2), (5, 1, 2), (3, 7, 2)]
+)
+def test_the_convolution_by_products_is_xlas(side, size, stride, float64):
+    rng, padding = np.random.default_rng(0), size // 2
+    x, kernel = rng.normal(size=(3, side, side + 1, 4)), rng.normal(size=(size, size, 4, 2))
+    ours = value_and_gradients(lambda x, k: cpu.by_products(x, k, stride, padding), x, kernel)
+    theirs = value_and_gradients(functools.partial(plain_convolution, stride, padding), x, kernel)
+    np.testing.assert_allclose(ours, theirs, atol=1e-11)
+
+
+@pytest.mark.parametrize("side", [1, 2, 3, 4])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_no_small_wide_map_reaches_xlas_convolution(side, stride):
+    x, kernel = np.zeros((1, side, side, 512), np.float32), np.zeros((3, 3, 512, 8), np.float32)
+    convolve = functools.partial(
+        cpu.conv_general_dilated, strides=[stride] * 2, padding=[(1, 1)] * 2
+    )
+    assert "conv" not in str(jax.make_jaxpr(convolve)(x, kernel)).replace("convert", "")
+
+
 @pytest.mark.parametrize("side", [2, 5, 8])  # Tiles of 2, 3 and 4.
 def test_winograds_convolution_is_xlas(side, float64, monkeypatch):
     monkeypatch.setattr(cpu, "_WINOGRAD_FROM", 2)

@@ -18,7 +18,8 @@ from cssl_jax.runs import pretrained
 
 def load(source, changes=None):
     changes = {"encoder.init_from": source, **(changes or {})}
-    return to_torch(pretrained.load(plan.resolve(tiny.config(changes=changes))), "encoder")
+    _, start = pretrained.load(plan.resolve(tiny.config(changes=changes)))
+    return to_torch(start.model, "encoder")
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_a_run_starts_from_the_weights_and_resumes_without_them(
     finished, weights, photos, command, tmp_path
 ):
     resolved = plan.resolve(tiny.config(changes={"encoder.init_from": finished}))
-    state = resolved.train_step.init(0, pretrained.load(resolved))
+    state = resolved.train_step.init(0, pretrained.load(resolved)[1].model)
     np.testing.assert_equal(to_torch(state.objective["momentum"], "encoder"), weights)
 
     flags = tiny.flags(photos, tmp_path / "run", changes={"encoder.init_from": finished})
@@ -77,7 +78,7 @@ def test_sources_that_cannot_serve(finished, tmp_path, monkeypatch):
     (tmp_path / "model.pth").write_bytes(b"PK" + bytes(100))
     (finished / "encoders/task-1.safetensors").unlink()
     for source, words in {
-        "model.pth": "Cannot read model.pth as safetensors",
+        "model.pth": "Cannot read model.pth as a file of torch.save",
         "gone/w.safetensors": "there are no weights",
         "finished/mistyped": "there are no weights",
         "finished": "has not finished",
@@ -94,7 +95,7 @@ def test_a_name_on_hugging_face_and_its_normalisation(
     (tmp_path / "config.json").write_text(json.dumps(stated))
     asked = []
 
-    def download(name, filename, local_files_only):
+    def download(name, filename, revision, local_files_only):
         asked.append((name, local_files_only))
         return str(tmp_path / filename)
 

@@ -105,6 +105,18 @@ def test_two_hosts_end_where_one_process_does(
 
 
 @pytest.mark.slow
+def test_two_hosts_adapt_a_model_as_one_process_does(
+    start, finished, photos, command, tmp_path, float64
+):
+    flags = ["--config=adapt", f"--config.data.path={photos}", "--config.train.batch_size=20"]
+    flags += [f"--config.encoder.init_from={finished}", "--config.evaluation.methods=knn,five_shot"]
+    children = start([*flags, "--workdir=run"])
+    command(*flags, f"--workdir={tmp_path}/alone")
+    assert "95% interval" in ended(children)[0]
+    assert_same_end(tmp_path / "host0/run", tmp_path / "alone")
+
+
+@pytest.mark.slow
 def test_hosts_that_are_stopped_and_killed_finish_the_run(
     start, photos, command, tmp_path, float64
 ):

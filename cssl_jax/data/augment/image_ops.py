@@ -18,6 +18,12 @@ def resized_crop(image: Array, box: Array, size: int, flip: Array | bool = False
     return jnp.clip(_filter(image, rows, jnp.where(flip, columns[::-1], columns)), 0, 1)
 
 
+def quarter_turns(image: Array, turns: Array) -> Array:
+    """A square image turned anticlockwise 0 to 3 times."""
+    image = jnp.where(turns % 2, jnp.rot90(image, axes=(1, 2)), image)
+    return jnp.where(turns >= 2, image[:, ::-1, ::-1], image)
+
+
 def grey(image: Array) -> Array:
     return (0.2989 * image[0] + 0.587 * image[1] + 0.114 * image[2])[None]
 

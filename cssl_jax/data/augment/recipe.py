@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ HueShift = Annotated[float, Range(lambda v: 0 <= v <= 0.5, "between 0 and 0.5")]
 
 @dataclasses.dataclass(frozen=True)
 class Augment:
-    """Crop, colour jitter, grey, blur, solarise, flip: BYOL's recipe.
+    """Crop, colour jitter, grey, blur, solarise, flip: BYOL's recipe. It can also turn an image.
 
     Blur and solarising have a probability for each view. Further views take them again in turn.
     """
@@ -31,6 +31,9 @@ class Augment:
     blur_probability: PerView = (1.0, 0.1)
     solarize_probability: PerView = (0.0, 0.2)
     flip_probability: Probability = 0.5
+    vertical_flip_probability: Probability = 0.0
+    rotation_probability: Probability = 0.0  # By one, two or three quarter turns.
+    preset: Literal["", "natural", "overhead", "microscope", "text"] = ""  # Of `PRESETS`.
 
     def __call__(self, key: Array, image: Array, aspect: Array, view: Array, size: int) -> Array:
         # One draw for everything: each further call of the generator is slow to compile.
@@ -41,6 +44,11 @@ class Augment:
         # Flipping commutes with all that follows, and costs nothing as part of the crop.
         box = self.crop_box(box_draws, image.shape[-1], aspect)
         image = image_ops.resized_crop(image, box, size, flip < self.flip_probability)
+        if self.vertical_flip_probability or self.rotation_probability:
+            vertical, rotation, turns = jax.random.uniform(jax.random.fold_in(key, 1), (3,))
+            image = jnp.where(vertical < self.vertical_flip_probability, image[:, ::-1], image)
+            turns = jnp.where(rotation < self.rotation_probability, 1 + (3 * turns).astype(int), 0)
+            image = image_ops.quarter_turns(image, turns)
         if self.jitter_probability:
             jittered = image_ops.jitter(image, *self.jitter_choice(jitter_draws))
             image = jnp.where(jitter < self.jitter_probability, jittered, image)
@@ -79,6 +87,27 @@ class Augment:
         low = jnp.array([*(max(1 - s, 0) for s in blends), -hue])
         high = jnp.array([*(1 + s for s in blends), hue])
         return low + (high - low) * draws[:4], jnp.argsort(draws[4:])
+
+
+_NATURAL = {
+    "crop_scale_from": 0.4,
+    "jitter": (0.4, 0.4, 0.2, 0.0),
+    "jitter_probability": 0.8,
+    "grey_probability": 0.0,
+    "blur_probability": (0.0, 0.0),
+    "solarize_probability": (0.0, 0.0),
+    "flip_probability": 0.5,
+    "vertical_flip_probability": 0.0,
+    "rotation_probability": 0.0,
+}
+_ANY_WAY_UP = _NATURAL | {"vertical_flip_probability": 0.5, "rotation_probability": 0.75}
+# For adapting a pretrained encoder. A view may change only what does not matter in such images.
+PRESETS: dict[str, dict[str, Any]] = {
+    "natural": _NATURAL,
+    "overhead": _ANY_WAY_UP,
+    "microscope": _ANY_WAY_UP,
+    "text": _NATURAL | {"crop_scale_from": 0.6, "flip_probability": 0.0},
+}
 
 
 def _of_view(probabilities: tuple[float, ...], view: Array) -> Array:

@@ -25,7 +25,9 @@ class Views:
         images = _planar(batch)
 
         def view(index: Array) -> Array:
-            keys = parallel.example_keys(jax.random.fold_in(key, index), len(images))
+            keys = parallel.example_keys(own := jax.random.fold_in(key, index), len(images))
+            if batch.contents is not None:
+                keys = jax.vmap(jax.random.fold_in, (None, 0))(own, batch.contents)
             each = jax.vmap(self.recipe, (0, 0, 0, None, None))
             return each(keys, images, batch.aspects, index, self.data.image_size)
 

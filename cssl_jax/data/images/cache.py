@@ -22,7 +22,7 @@ from cssl_jax.system import storage
 
 log = logging.getLogger(__name__)
 
-_DECODER_VERSION = 3  # To be raised when `decode` gives other pixels.
+DECODER_VERSION = 3  # To be raised when `decode` gives other pixels.
 _HEADER = struct.Struct("<fI")  # The aspect ratio, and a checksum that exposes a torn record.
 
 
@@ -33,7 +33,7 @@ def directory(settings: DataSettings) -> Path:
 
 def remember(key: str, compute: Callable[[], np.ndarray], settings: DataSettings) -> np.ndarray:
     """A small array that is slow to compute, such as all the labels of a TFDS split."""
-    file = directory(settings) / f"{key}-v{_DECODER_VERSION}.npy"
+    file = directory(settings) / f"{key}-v{DECODER_VERSION}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(file)
     array, content = compute(), io.BytesIO()
@@ -63,7 +63,7 @@ class CanvasCache:
                 later = ~np.isin(self._places, first)
                 self._places = np.argsort(np.argsort(later, kind="stable"))
                 key = digest([key, np.packbits(later).tobytes().hex()])
-            name = f"{key}-{self._size}-v{_DECODER_VERSION}.canvases"
+            name = f"{key}-{self._size}-v{DECODER_VERSION}.canvases"
             try:
                 self._open(directory(settings) / name, int(settings.cache_gb * 1e9))
             except OSError as error:
@@ -97,7 +97,7 @@ class CanvasCache:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._file, fcntl.LOCK_SH)  # Keeps other runs from evicting it.
         images = len(self._dataset.labels)
-        others = _evict(path, down_to=cap - min(cap, images * self._slot))
+        others = evict(path, down_to=cap - min(cap, images * self._slot))
         # Half of the free disk at most: checkpoints matter more.
         disk = os.fstat(self._file).st_blocks * 512 + shutil.disk_usage(path.parent).free // 2
         capacity = min(images, max(0, min(cap - others, disk)) // self._slot)
@@ -111,9 +111,10 @@ class CanvasCache:
             )
 
 
-def _evict(keep: Path, down_to: int) -> int:
+def evict(keep: Path, down_to: int) -> int:
     """Deletes idle caches, the longest unused first. Returns the bytes that the rest claim."""
-    others = {file: file.stat() for file in keep.parent.glob("*.canvases") if file != keep}
+    files = [*keep.parent.glob("*.canvases"), *keep.parent.glob("*.features")]
+    others = {file: file.stat() for file in files if file != keep}
     total = sum(status.st_size for status in others.values())
     for file in sorted(others, key=lambda file: others[file].st_mtime):
         if total > down_to:

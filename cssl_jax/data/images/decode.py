@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from cssl_jax.data.batch import Canvas, to_canvas
+from cssl_jax.data.batch import Canvas, Frame, to_canvas
 from cssl_jax.errors import UserError
 
 MAX_PIXELS = 120_000_000
@@ -29,8 +29,10 @@ _TURNS = {  # By EXIF orientation.
 }
 
 
-def decode(file: Path | bytes, size: int, name: str) -> Canvas:
+def decode(file: Path | bytes, size: Frame, name: str) -> Canvas:
     with _opened(file, name) as image:
+        if callable(size):
+            return to_canvas(as_shown(image), size)
         width, height = image.size
         image.draft(None, (size, size))  # A large JPEG then decodes at 1/2, 1/4 or 1/8.
         shown = as_shown(image)

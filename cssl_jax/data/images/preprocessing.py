@@ -20,8 +20,8 @@ class Preprocessing:
 
     resize: int
     crop: int
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:

@@ -43,7 +43,8 @@ def read(
     if test:
         origin = f"the folders {train.name}/ and {test.name}/ of {top.path}"
     dataset = listing.dataset(classes, origin, settings).without_empty_classes()
-    dataset = dataclasses.replace(dataset, ignored=tuple(ignored))
+    may_be_stream = train is top and len(top.filled()) > 1
+    dataset = dataclasses.replace(dataset, ignored=tuple(ignored), may_be_stream=may_be_stream)
     return dataset if test else splits.hold_out(dataset, settings.test_fraction)
 
 
@@ -140,7 +141,8 @@ def _about_classes(folders: list[Folder], is_task: bool) -> str:
         if folder.name.lower() in splits.TRAIN_NAMES:
             note += f" To train on {folder.name}/ alone, give {folder.path} as the path."
     if not is_task and 2 * sum(not folder.images() for folder in folders) >= len(folders):
-        note += " They hold folders in turn: if each is a task, use --config=configs/stream.py."
+        note += " They hold folders in turn: if each is a task, use --config=configs/stream.py"
+        note += " or adapt_stream."
     return note
 
 

@@ -32,7 +32,7 @@ def read(top: Folder, settings: DataSettings) -> Dataset:
         held = train.prefix if train else f"images of no task ({some(top.images(), 3)})"
         raise UserError(
             f"{top.path} holds {held}, but a stream has only a folder for each task.\n"
-            "Move them into a task's folder, or use --config=configs/folder.py."
+            "Move them into a task's folder, or use --config=adapt or configs/folder.py."
         )
     parts, told = {}, collections.defaultdict(list)
     for name, folder in folders.by_name(top.folders()).items():

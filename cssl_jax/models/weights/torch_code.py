@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cssl_jax.models.resnet import ResNet
 from cssl_jax.models.swin import Swin
-from cssl_jax.models.vit import ViT
+from cssl_jax.models.vit import EPSILON, ViT
 
 
 class Code(NamedTuple):
@@ -12,15 +12,39 @@ class Code(NamedTuple):
     lines: list[str]
 
 
-def build(module: ResNet | ViT | Swin) -> Code:
+def last_layer(module: ResNet | ViT | Swin) -> str:
+    """Where a classifier would be. A whitening map takes that place."""
+    return {ResNet: "fc", ViT: "head", Swin: "head.fc"}[type(module)]
+
+
+def build(module: ResNet | ViT | Swin, is_whitened: bool = False) -> Code:
+    imports, lines = _encoder(module)
+    if is_whitened:
+        size = module.feature_dim
+        lines.append(
+            f"model.{last_layer(module)} = nn.Linear({size}, {size})  # The whitening map."
+        )
+        imports = [*{*imports, "from torch import nn"}]
+    return Code(imports, lines)
+
+
+def _encoder(module: ResNet | ViT | Swin) -> Code:
     if isinstance(module, ResNet):
         return _resnet(module)
     sizes = f"img_size={module.image_size}, patch_size={module.patch_size}, "
     sizes += f"embed_dim={module.width}, num_classes=0"
+    imports = []
     if isinstance(module, ViT):
         name, own = "VisionTransformer", f"depth={module.depth}, num_heads={module.heads}"
         if module.mean_pooling:  # By default timm would move the last norm behind the mean.
             own += ", global_pool='avg', fc_norm=False"
+        if module.layer_scale:
+            own += ", init_values=1.0"
+        if module.registers:
+            own += f", reg_tokens={module.registers}"
+        if module.epsilon != EPSILON:
+            own += f", norm_layer=partial(nn.LayerNorm, eps={module.epsilon})"
+            imports += ["from functools import partial", "from torch import nn"]
     else:
         heads = [module.heads << stage for stage in range(len(module.depths))]
         name = "SwinTransformer"
@@ -28,7 +52,7 @@ def build(module: ResNet | ViT | Swin) -> Code:
     lines = [f"model = {name}(", f"    {sizes},", f"    {own},", ")"]
     if isinstance(module, ViT) and module.fixed_positions:
         lines.append("model.pos_embed.requires_grad_(False)")
-    return Code([f"from timm.models import {name}"], lines)
+    return Code([*imports, f"from timm.models import {name}"], lines)
 
 
 def _resnet(module: ResNet) -> Code:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cssl_jax.data.batch import Canvas
+from cssl_jax.data.batch import Canvas, Frame
 from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.images import cache
 from cssl_jax.data.images.decode import decode
@@ -80,7 +80,7 @@ class _Split:
             raise UserError(f"TFDS's {self.name} has no labels. Choose another data set.")
         return labels
 
-    def read(self, index: int, size: int) -> Canvas:
+    def read(self, index: int, size: Frame) -> Canvas:
         with self._lock:
             content = self._records[index]["image"]
         return decode(content, size, f"{index} of TFDS's {self.name}")

@@ -1,0 +1,158 @@
+"""Adapts public encoders to four domains with the default settings, and prints the tables.
+
+    python benchmarks/adapting.py DATA [--out=runs/adapting] [--only=whiten,stream,simclr,dinov2]
+
+DATA has the folders bloodcells, signs, eurosat and everyday, each with train/ and test/. What is
+finished is not done again, and what was stopped resumes. docs/results.md has the tables.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cssl_jax.data.sources.streams import Past
+from cssl_jax.evaluation import five_shot, knn
+from cssl_jax.evaluation.feature_cache import FeatureCache
+from cssl_jax.evaluation.metrics import accuracy
+from cssl_jax.runs.directory import Run
+
+DOMAINS = ("bloodcells", "signs", "eurosat", "everyday")
+PROBES = ("knn", "five_shot", "linear")
+RESNET = {"encoder.init_from": "timm/resnet18.a1_in1k", "data.image_size": 64}
+AT_112 = {"data.image_size": 112}
+
+
+def whiten(data: Path, out: Path) -> None:
+    heading("k-NN", "PCA", "Five-shot", "PCA", "Linear", "`everyday`, k-NN", "Minutes")
+    for domain in DOMAINS:
+        run = train("adapt", data / domain, out / f"whiten-{domain}", AT_112)
+        own, plain = [change([run], probe) for probe in PROBES], pca(run)
+        other = elsewhere([run], data) if domain != "everyday" else ""
+        row(f"`{domain}`", own[0], plain[0], own[1], plain[1], own[2], other, minutes([run]))
+
+
+def stream(data: Path, out: Path) -> None:
+    runs, domains = [], ("bloodcells", "signs", "everyday")
+    for name, order in ("forwards", domains), ("backwards", domains[::-1]):
+        for i, domain in enumerate(order):
+            (inbox := out / f"inbox-{name}").mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (inbox / f"{i}-{domain}").symlink_to((data / domain).resolve())
+        runs.append(train("adapt_stream", inbox, out / f"stream-{name}", AT_112))
+    heading("k-NN", "Five-shot", "Linear")
+    for i, domain in enumerate(domains):
+        row(f"`{domain}`", *(change(runs[:1], probe, i) for probe in PROBES))
+    first, second = (features(out / "whiten-everyday", Run.open(run), -1)[2] for run in runs)
+    print(f"\nIn the other order, features of std {first.std():.2f} differ by at most", end=" ")
+    print(f"{abs(first - second).max():.1e}.")
+
+
+def simclr(data: Path, out: Path) -> None:
+    heading("k-NN", "Five-shot", "Linear", "`everyday`, k-NN", "Minutes")
+    for domain in DOMAINS[:3]:
+        runs = [
+            train("adapt:simclr", data / domain, out / f"simclr-{domain}-{n}", RESNET | {"seed": n})
+            for n in range(3)
+        ]
+        own = [change(runs, probe) for probe in PROBES]
+        row(f"`{domain}`", *own, elsewhere(runs, data), minutes(runs))
+
+
+def dinov2(data: Path, out: Path) -> None:
+    heading("k-NN", "Five-shot", "Linear", "Minutes")
+    for domain in DOMAINS[:2]:
+        run = train("adapt:simclr", data / domain, out / f"dinov2-{domain}", AT_112)
+        row(f"`{domain}`", *(change([run], probe) for probe in PROBES), minutes([run]))
+
+
+def train(config: str, data: Path, run: Path, keys: dict[str, Any]) -> Path:
+    """With its time, if it trains now. Features that an earlier run has kept shorten that."""
+    flags = [f"--config.{key}={value}" for key, value in {"data.path": data, **keys}.items()]
+    if not (run / "seconds.txt").exists():
+        start = time.monotonic()
+        command("train", f"--config={config}", f"--workdir={run}", *flags)
+        (run / "seconds.txt").write_text(f"{time.monotonic() - start:.0f}")
+    return run
+
+
+def command(*arguments: object) -> None:
+    main = [sys.executable, "-m", "cssl_jax.main", *map(str, arguments)]
+    subprocess.run(main, check=True, stdout=sys.stderr)
+
+
+def change(runs: Sequence[Path], name: str, task: int = 0) -> str:
+    """The download's accuracy and ours. For several seeds, their mean ± their std."""
+    entries = [json.loads((run / "results.json").read_text())["evaluations"][name] for run in runs]
+    before, after = entries[0]["untrained"][task], [each["accuracy"][-1][task] for each in entries]
+    spread = f" ± {statistics.stdev(after):.1f}" if after[1:] else ""
+    return f"{before:.1f} → {statistics.mean(after):.1f}{spread}"
+
+
+def elsewhere(runs: Sequence[Path], data: Path) -> str:
+    flags = "--config.evaluation.methods=knn", f"--config.evaluation.transfer.path={data}/everyday"
+    for run in runs:
+        command("evaluate", run, *flags)
+    return change(runs, "knn:transfer=everyday")
+
+
+def minutes(runs: Sequence[Path]) -> str:
+    return f"{max(int((run / 'seconds.txt').read_text()) for run in runs) / 60:.1f}"
+
+
+def features(of_data: Path, run: Run, time: int) -> tuple[np.ndarray, ...]:
+    """Of the training and the test images of the run `of_data`, each with their labels."""
+    plan, encoder = Run.open(of_data).plan, run.encoder(run.encoder_tasks[time])
+    dataset, [task] = plan.load_data(Past())
+    with FeatureCache(dataset, plan.data, plan.evaluation.batch_size) as cache:
+        train, test = (cache.features(encoder, images) for images in (task.train, task.test))
+    return train, dataset.labels[task.train], test, dataset.labels[task.test]
+
+
+def pca(run: Path) -> tuple[str, ...]:
+    """k-NN and five-shot after plain whitening: `whiten`'s formula with x in place of d."""
+    train, labels, test, truth = features(run, stored := Run.open(run), 0)
+    x, objective = train.astype(np.float64), stored.plan.objective
+    sums = {"count": len(x), "x": {"mean": x.mean(0), "squares": len(x) * x.var(0)}}
+    sums["d"] = {"squares": len(x) * np.cov(x.T, bias=True)}
+    solved = objective.solve(sums)  # type: ignore[attr-defined]
+    train, test = (each @ solved["kernel"] + solved["bias"] for each in (train, test))
+    found = knn.classify(train, labels, test, 20, 0.07), five_shot.classify(train, labels, test)
+    return tuple(f"{accuracy(each, truth, 1):.1f}" for each in found)
+
+
+def heading(*names: str) -> None:
+    print()
+    row("", *names)
+    print("|---" * (1 + len(names)) + "|")
+
+
+def row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (whiten, stream, simclr, dinov2)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/adapting"))
+    parser.add_argument("--only", default=",".join(studies), help="stream needs whiten before it")
+    arguments = parser.parse_args()
+    if missing := [name for name in DOMAINS if not (arguments.data / name).is_dir()]:
+        parser.error(f"{arguments.data} has no folder {missing[0]}.")
+    if unknown := set(chosen := arguments.only.split(",")) - studies.keys():
+        parser.error(f"There is no study {min(unknown)!r}. Choose from {', '.join(studies)}.")
+    for name in chosen:
+        studies[name](arguments.data, arguments.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Tasks that arrive over time, a folder each, with the recipe of `adapt`.
+
+    cssl-jax train --config=adapt_stream --config.data.path=inbox/ --workdir=runs/inbox
+
+When a new folder appears in `inbox/`, the same command takes it alone. The earlier folders may be
+gone by then. With `whiten` the result is that of all the images at once. See docs/adapting.md.
+"""
+
+from ml_collections import ConfigDict
+
+import cssl_jax
+
+
+def get_config(methods: str = "whiten") -> ConfigDict:
+    config = cssl_jax.load_config(f"adapt:{methods}")
+    config.scenario.update(kind="stream", num_tasks=0)
+    # A task's score then means the same, whichever other tasks' images are still there.
+    config.evaluation.scope = "per_task"
+    return config

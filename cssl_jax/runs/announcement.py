@@ -1,0 +1,67 @@
+"""What a run says before its long work: what it will do, and how long that should take."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from cssl_jax.config import checks
+from cssl_jax.config.plan import Plan
+from cssl_jax.data import Task
+from cssl_jax.ops import parallel
+from cssl_jax.runs.scoring import Scorer
+
+log = logging.getLogger(__name__)
+
+_COMPILING_SECONDS = 20
+_PROBING_SECONDS = 3  # For one encoder on one task.
+
+
+def training(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
+    """`images` are those of each stage that is to come, and `steps` what is left of them."""
+    devices, batch_size, objective = (
+        parallel.devices(),
+        plan.train.batch_size,
+        plan.applied_objective,
+    )
+    work = f"{steps:,} steps of {batch_size} images"
+    if objective.single_pass:
+        work = f"one pass over {sum(map(len, images)):,} images"
+    if objective.takes_gradient:
+        given, rate = plan.optimizer.learning_rate, plan.optimizer.peak_rate(batch_size)
+        work += f", at a peak learning rate of {rate:.3g}"
+        if rate != given:
+            work += f" (optimizer.learning_rate is {given:g} per {plan.optimizer.base_batch_size})"
+    methods = " with ".join(plan.method_names)
+    log.info("Training %s on %d × %s: %s.", methods, len(devices), devices[0].device_kind, work)
+    checks.warn_of_recipe(plan, min(map(len, images)))
+
+
+def duration(scorer: Scorer, tasks: Sequence[Task], stages: int, steps: int) -> None:
+    """From the time of one batch's features. It is known where they are kept, as in `adapt`."""
+    plan, run = scorer.plan, scorer.run
+    if plan.evaluation.pixels != "embed" or not run.has_encoder(None):
+        return
+    encoder, size = run.encoder(None).only("encoder"), plan.evaluation.batch_size
+    trained, objective = np.concatenate([task.train for task in tasks]), plan.applied_objective
+    times = [
+        time.perf_counter() for _ in scorer.cache.compute(encoder, np.resize(trained, 3 * size))
+    ]
+    per_image = min(np.diff(times)) / size  # The first batch is mostly compilation.
+
+    scored = [task.images for task in tasks if len(task.test) and plan.evaluation.methods]
+    seen = np.unique(np.concatenate([trained if objective.single_pass else trained[:0], *scored]))
+    passes: float = scorer.cache.count_missing(encoder, seen)
+    cost = 1.0  # Of a view in training, in forward passes.
+    if objective.takes_gradient:
+        passes += stages * len(seen)
+        blocks = len(plan.train_step.encoder.blocks)
+        cost += 2 * (plan.optimizer.train_last_blocks or blocks) / blocks + (not plan.is_finetuning)
+    passes += steps * plan.train.batch_size * objective.views * cost
+    seconds = (
+        passes * per_image + _COMPILING_SECONDS + _PROBING_SECONDS * len(scored) * (stages + 1)
+    )
+    minutes = max(1, round(seconds / 60))
+    words = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} min"
+    log.info("It should take about %s, with the scores.", words)
