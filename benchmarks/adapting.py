@@ -32,12 +32,13 @@ AT_112 = {"data.image_size": 112}
 
 
 def whiten(data: Path, out: Path) -> None:
-    heading("k-NN", "PCA", "Five-shot", "PCA", "Linear", "`everyday`, k-NN", "Minutes")
+    heading("k-NN", "PCA", "Five-shot", "PCA", "Linear", "`everyday`, k-NN")
     for domain in DOMAINS:
         run = train("adapt", data / domain, out / f"whiten-{domain}", AT_112)
         own, plain = [change([run], probe) for probe in PROBES], pca(run)
         other = elsewhere([run], data) if domain != "everyday" else ""
-        row(f"`{domain}`", own[0], plain[0], own[1], plain[1], own[2], other, minutes([run]))
+        row(f"`{domain}`", own[0], plain[0], own[1], plain[1], own[2], other)
+    minutes(out / "whiten-bloodcells")
 
 
 def stream(data: Path, out: Path) -> None:
@@ -57,21 +58,23 @@ def stream(data: Path, out: Path) -> None:
 
 
 def simclr(data: Path, out: Path) -> None:
-    heading("k-NN", "Five-shot", "Linear", "`everyday`, k-NN", "Minutes")
+    heading("k-NN", "Five-shot", "Linear", "`everyday`, k-NN")
     for domain in DOMAINS[:3]:
         runs = [
             train("adapt:simclr", data / domain, out / f"simclr-{domain}-{n}", RESNET | {"seed": n})
             for n in range(3)
         ]
         own = [change(runs, probe) for probe in PROBES]
-        row(f"`{domain}`", *own, elsewhere(runs, data), minutes(runs))
+        row(f"`{domain}`", *own, elsewhere(runs[:1], data))
+    minutes(out / "simclr-bloodcells-0")
 
 
 def dinov2(data: Path, out: Path) -> None:
-    heading("k-NN", "Five-shot", "Linear", "Minutes")
+    heading("k-NN", "Five-shot", "Linear")
     for domain in DOMAINS[:2]:
         run = train("adapt:simclr", data / domain, out / f"dinov2-{domain}", AT_112)
-        row(f"`{domain}`", *(change([run], probe) for probe in PROBES), minutes([run]))
+        row(f"`{domain}`", *(change([run], probe) for probe in PROBES))
+    minutes(out / "dinov2-bloodcells")
 
 
 def train(config: str, data: Path, run: Path, keys: dict[str, Any]) -> Path:
@@ -104,8 +107,8 @@ def elsewhere(runs: Sequence[Path], data: Path) -> str:
     return change(runs, "knn:transfer=everyday")
 
 
-def minutes(runs: Sequence[Path]) -> str:
-    return f"{max(int((run / 'seconds.txt').read_text()) for run in runs) / 60:.1f}"
+def minutes(run: Path) -> None:
+    print(f"\nThe first run took {int((run / 'seconds.txt').read_text()) / 60:.1f} minutes.")
 
 
 def features(of_data: Path, run: Run, time: int) -> tuple[np.ndarray, ...]:

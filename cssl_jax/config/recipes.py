@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from cssl_jax.config import names, sections
 from cssl_jax.config.plan import defaults
 from cssl_jax.data import crop_and_flip
+from cssl_jax.training.optimizers import BY_ENCODER
 
 # Per 256 images, on (CIFAR, larger images).
 _RATES = {
@@ -141,9 +142,9 @@ def pretrained(methods: str) -> ConfigDict:
         return sections.hand_over(config)
 
     _adamw(config, 3e-4, base_batch_size=0, warmup_epochs=0.0)
-    config.optimizer.update(warmup_fraction=0.1, head_warmup_fraction=0.0)
-    config.train.update(steps=200, batch_size=48, batch_norm="frozen", protect_start=True)
-    config.train.log_every_steps = 5
+    config.optimizer.update(warmup_fraction=0.1, train_last_blocks=BY_ENCODER)
+    config.train.update(steps=100, batch_size=48, batch_norm="frozen", protect_start=True)
+    config.train.update(whiten=config.strategy.name != "glad", log_every_steps=5)
     for section in config.objective, config.strategy:
         _set_where_known(section, projector_hidden_dim=512, predictor_hidden_dim=512)
     _set_where_known(config.objective, embedding_dim=128, queue_size=1024)

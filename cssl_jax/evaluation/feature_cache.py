@@ -43,11 +43,8 @@ class FeatureCache(contextlib.AbstractContextManager):
     def features(self, encoder: Model, images: np.ndarray) -> np.ndarray:
         """float32 [image, feature], after the encoder's whitening map, if it has one."""
         if encoder.is_whitened:
-            plain, layer = (
-                encoder.only(*encoder.params.keys() - {WHITENING}),
-                encoder.params[WHITENING],
-            )
-            rows = self.features(plain, images)
+            layer = encoder.params[WHITENING]
+            rows = self.features(encoder.only(*encoder.params.keys() - {WHITENING}), images)
             return features.finite(rows @ np.asarray(layer["kernel"]) + np.asarray(layer["bias"]))
         store, names = self._store(encoder), [self._dataset.identify(i) for i in images.tolist()]
         rows = np.empty((len(images), encoder.feature_dim), np.float32)

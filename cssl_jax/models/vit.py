@@ -21,9 +21,7 @@ class ViT(Transformer):
     mean_pooling: bool = False  # The features are the patches' mean, not the class token.
     fixed_positions: bool = False  # They start as sines and cosines, and are not trained.
     layer_scale: bool = False
-    registers: int = (
-        0  # Tokens beside the class token, which no output reads (Darcet et al., 2024).
-    )
+    registers: int = 0  # Further tokens, which no output reads (Darcet et al., 2024).
     epsilon: float = EPSILON
     rematerialize: bool = False
     fused_attention: bool = False

@@ -20,11 +20,8 @@ _PROBING_SECONDS = 3  # For one encoder on one task.
 
 def training(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
     """`images` are those of each stage that is to come, and `steps` what is left of them."""
-    devices, batch_size, objective = (
-        parallel.devices(),
-        plan.train.batch_size,
-        plan.applied_objective,
-    )
+    devices, batch_size = parallel.devices(), plan.train.batch_size
+    objective = plan.applied_objective
     work = f"{steps:,} steps of {batch_size} images"
     if objective.single_pass:
         work = f"one pass over {sum(map(len, images)):,} images"
@@ -33,7 +30,7 @@ def training(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
         work += f", at a peak learning rate of {rate:.3g}"
         if rate != given:
             work += f" (optimizer.learning_rate is {given:g} per {plan.optimizer.base_batch_size})"
-    methods = " with ".join(plan.method_names)
+    methods = " with ".join(plan.method_names) if objective.takes_gradient else plan.method_names[0]
     log.info("Training %s on %d × %s: %s.", methods, len(devices), devices[0].device_kind, work)
     checks.warn_of_recipe(plan, min(map(len, images)))
 
@@ -56,8 +53,10 @@ def duration(scorer: Scorer, tasks: Sequence[Task], stages: int, steps: int) -> 
     cost = 1.0  # Of a view in training, in forward passes.
     if objective.takes_gradient:
         passes += stages * len(seen)
-        blocks = len(plan.train_step.encoder.blocks)
-        cost += 2 * (plan.optimizer.train_last_blocks or blocks) / blocks + (not plan.is_finetuning)
+        passes += stages * len(trained) if plan.whitening_step else 0
+        module = plan.train_step.encoder
+        cost += 2 * (plan.optimizer.last_blocks(module) / len(module.blocks) or 1)
+        cost += not plan.is_finetuning
     passes += steps * plan.train.batch_size * objective.views * cost
     seconds = (
         passes * per_image + _COMPILING_SECONDS + _PROBING_SECONDS * len(scored) * (stages + 1)

@@ -77,10 +77,8 @@ class Trainer:
         return signals.deferred(self._stop)
 
     def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
-        once, classes = (
-            self.train_step.objective.single_pass,
-            self.loader.dataset.classes_of(images),
-        )
+        once = self.train_step.objective.single_pass
+        classes = self.loader.dataset.classes_of(images)
         per_epoch = steps_per_epoch(len(images), self.settings.batch_size, once)
         steps = self.settings.length(len(images), once)
         begun = self.train_step.begin_task(state, index, steps, per_epoch, classes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import jax
@@ -10,8 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from cssl_jax.fields import BelowOne, Fraction, Natural, NonNegative, Positive, Probability
+from cssl_jax.fields import BelowOne, Fraction, Natural, NonNegative, Positive, Probability, Range
+from cssl_jax.models.resnet import ResNet
 from cssl_jax.training import low_rank
+
+BY_ENCODER = -1
+LastBlocks = Annotated[int, Range(lambda v: v >= BY_ENCODER, "at least 0, or -1")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Optimizer:
     adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     warmup_fraction: BelowOne = 0.0  # Of a task's steps, added to `warmup_epochs`.
     head_warmup_fraction: BelowOne = 0.0  # Of the first task's steps, in which the encoder rests.
-    train_last_blocks: Natural = 0  # All that is below them is frozen too. 0 for no such limit.
+    train_last_blocks: LastBlocks = 0  # All that is below them is frozen too. 0 for no limit.
     low_rank: Natural = 0  # The rank of a task's change to each kernel of the encoder. 0 for full.
 
     def peak_rate(self, batch_size: int) -> float:
@@ -57,11 +61,17 @@ class Optimizer:
         """Each level below the heads multiplies the rate by `layer_decay` once more."""
         return self.layer_decay ** (len(encoder.blocks) + 1 - encoder.levels.get(layer, 0))
 
+    def last_blocks(self, encoder: nn.Module) -> int:
+        """A ResNet gains half as much without its first layers. A ViT does well with a third."""
+        if self.train_last_blocks != BY_ENCODER:
+            return self.train_last_blocks
+        return 0 if isinstance(encoder, ResNet) else -(-len(encoder.blocks) // 3)
+
     def frozen_layers(self, encoder: nn.Module, layers: Iterable[str]) -> tuple[str, ...]:
         levels = range(1, len(encoder.blocks) + 1)
         frozen = [*levels[: self.freeze_lowest], *levels[::-1][: self.freeze_deepest]]
-        if self.train_last_blocks:
-            frozen += range(len(levels) + 1 - self.train_last_blocks)
+        if last := self.last_blocks(encoder):
+            frozen += range(len(levels) + 1 - last)
         return tuple(name for name in sorted(layers) if encoder.levels.get(name, 0) in frozen)
 
     def init(self, params: dict[str, Any], key: Array) -> optax.OptState:

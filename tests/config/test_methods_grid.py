@@ -155,6 +155,7 @@ RECIPES = [
     *(f"imagenet_split:{each}" for each in ("supervised,der", "simsiam,si", "mae,lump")),
     *(f"demo:{each},finetune" for each in names.OBJECTIVES),
     *("adapt:moco,augneg", "adapt:byol", "adapt:mae", "adapt:simmim", "adapt_stream:simclr,pfr"),
+    "adapt:simclr,glad",
 ]
 
 

@@ -10,6 +10,7 @@ import tiny
 import cssl_jax
 from cssl_jax.config import keys, plan
 from cssl_jax.data import Augment, crop_and_flip
+from cssl_jax.models.encoders import EncoderSettings
 from cssl_jax.training.optimizers import Optimizer
 
 ADAMW = {"optimizer.name": "adamw", "optimizer.learning_rate": 0.01}
@@ -80,6 +81,18 @@ def test_the_encoder_rests_while_the_heads_warm_up_and_its_statistics_stay_froze
     np.testing.assert_allclose(
         models[0].apply("encoder", views, train=True)[0], models[0].features(views), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "frozen"),
+    [
+        ("resnet18", ["conv1", "layer1.0", "layer4.1"], ()),
+        ("vit_small", ["blocks.7", "blocks.8", "norm", "pos_embed"], ("blocks.7", "pos_embed")),
+    ],
+)
+def test_the_recipe_trains_a_whole_resnet_and_a_third_of_a_vit(name, layers, frozen):
+    optimizer = plan.resolve(cssl_jax.load_config("adapt:simclr")).optimizer
+    assert optimizer.frozen_layers(EncoderSettings(name).build(32), layers) == frozen
 
 
 @pytest.mark.parametrize(
