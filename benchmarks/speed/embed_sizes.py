@@ -25,6 +25,7 @@ _ENCODERS: dict[str, dict[str, Any]] = {
     "resnet50": {"name": "resnet50"},
     "dinov2_small": {"name": "vit_small", "patch_size": 14, "layer_scale": True},
 }
+_ROUNDS = 5
 _CPU_BATCHES = {32: 48, 64: 32, 112: 12, 224: 4}  # By size, so that a step takes seconds.
 
 
@@ -34,8 +35,13 @@ def measure(bench: Bench) -> dict[str, Any]:
         for about in [32] if bench.smoke else _CPU_BATCHES:
             patch = keys.get("patch_size", 1)
             config = _config(bench, keys, size := round(about / patch) * patch, about)
-            cells[f"{name} {size} px features"] = _features(bench, config)
-            cells[f"{name} {size} px step"] = steps.measure(bench, config, torch_steps.SimCLR, 1, 0)
+            both = {
+                "features": _features(bench, config),
+                "step": steps.measure(bench, config, torch_steps.SimCLR, 1, 0, _ROUNDS),
+            }
+            cells |= {f"{name} {size} px {work}": cell for work, cell in both.items()}
+            ratios = ", ".join(f"{work} {cell['speedup']:.2f}×" for work, cell in both.items())
+            print(f"  {name} at {size} px: {ratios}", flush=True)
             jax.clear_caches()
             gc.collect()
     lowest = min(cells, key=lambda cell: cells[cell]["speedup"])
@@ -70,4 +76,4 @@ def _features(bench: Bench, config: ConfigDict) -> dict[str, Any]:
             theirs(tensor.permute(0, 3, 1, 2))
 
     sides = {"ours": lambda n: [features(ours, views) for _ in range(n)], "pytorch": pytorch}
-    return {"batch_size": count} | bench.race(sides, bench.size(smoke=1, cpu=1, gpu=32), rounds=5)
+    return {"batch_size": count} | bench.race(sides, bench.size(smoke=1, cpu=1, gpu=32), 0, _ROUNDS)

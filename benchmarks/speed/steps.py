@@ -76,6 +76,7 @@ def measure(
     baseline: type[torch_steps.Step],
     cpu_steps: int,
     compile_seconds: float,
+    rounds: int = 0,
     **variants: ConfigDict,
 ) -> dict[str, Any]:
     plan = bench.plan(config)
@@ -97,7 +98,7 @@ def measure(
             sides[name] = _ours(other, second_task(other.train_step), loader)
         # A turn begins with no batch ready, so on a GPU it is long against the workers' number.
         count = bench.size(smoke=2, cpu=cpu_steps, gpu=max(32, 8 * bench.workers))
-        part = bench.race(sides, count, compile_seconds)
+        part = bench.race(sides, count, compile_seconds, rounds)
     parameters = sum(weight.numel() for weight in eager.model.parameters())
     return {"batch_size": size, "image_size": plan.data.image_size, "parameters": parameters} | part
 

@@ -107,6 +107,7 @@ class Block(nn.Module):
     shape: BlockShape
     epsilon: float
     layer_scale: bool = False  # A learned factor for each channel of a branch, as in DINOv2.
+    class_token_only: bool = False  # Whether no other token's output is wanted.
 
     @nn.compact
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
@@ -114,11 +115,18 @@ class Block(nn.Module):
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
         y = layer_norm("norm1", self.epsilon)(x)
         x += first * self._scaled(Attention(heads, layout, fused, name="attn")(y), "ls1")
+        x = x[..., :1, :] if self.class_token_only else x
         y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
-        y = transformer_linear(width, "mlp.fc2")(nn.gelu(y, approximate=False))
+        y = transformer_linear(width, "mlp.fc2")(_gelu(y))
         return x + second * self._scaled(y, "ls2")
 
     def _scaled(self, y: Array, name: str) -> Array:
         if not self.layer_scale:
             return y
         return y * self.param(f"{name}.gamma", nn.initializers.ones, y.shape[-1], float)
+
+
+def _gelu(x: Array) -> Array:
+    """By erf, as in PyTorch. JAX's takes erfc, which is slower on a CPU."""
+    exact = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return (exact / 2 * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)

@@ -59,7 +59,8 @@ class ViT(Transformer):
         first = jnp.broadcast_to(first + positions[:, :leading], (*x.shape[:2], *first.shape[1:]))
         x = jnp.concatenate([first, x], axis=-2)
         for i, (name, shape) in enumerate(self.blocks.items()):
-            block = self.block_class(train)(shape, self.epsilon, self.layer_scale, name=name)
+            ends = pooled and not self.mean_pooling and i == self.depth - 1
+            block = self.block_class(train)(shape, self.epsilon, self.layer_scale, ends, name=name)
             x = block(x, None if kept is None else kept[i])
         x = layer_norm("norm", self.epsilon)(x)
         if not pooled:

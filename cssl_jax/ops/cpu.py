@@ -14,6 +14,7 @@ from jax import Array
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _PAYS_FROM = 1 << 19  # Numbers in or out. Below that, the gain does not repay the compilation.
+_PAYS_FROM_WORK = 1 << 27  # Or multiplications, of which a wide layer has many for its size.
 _CHUNK = 1 << 18  # Numbers in the patches that are held at a time: they stay in the cache.
 _WINOGRAD_FROM = 64  # Channels. With fewer, its transforms cost more than it saves.
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They round less than the usual 0, ±1, ±2.
@@ -24,17 +25,20 @@ def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **
     outputs = math.prod(x.shape[:-1]) // strides[0] ** 2 * kernel.shape[-1]
     if jax.default_backend() == "cpu" and _suits_products(x, kernel, strides[0]):
         return by_products(x, kernel, strides[0], padding[0][0])
-    if jax.default_backend() != "cpu" or max(x.size, outputs) < _PAYS_FROM:
+    numbers, work = max(x.size, outputs), outputs * math.prod(kernel.shape[:3])
+    if jax.default_backend() != "cpu" or (numbers < _PAYS_FROM and work < _PAYS_FROM_WORK):
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest)
     return convolve(x, kernel, strides[0], padding[0][0])
 
 
 def _suits_products(x: Array, kernel: Array, stride: int) -> bool:
     """On a map smaller than the kernel, XLA's convolution is up to a hundred times slower."""
-    _, side, _, inputs = x.shape
+    images, side, _, inputs = x.shape
     if side < len(kernel):
         return inputs >= 16
-    return inputs >= _WINOGRAD_FROM and (side <= 4 or stride > 1 or len(kernel) == 1)
+    has_few_places = images * side**2 <= 3 * inputs  # Winograd's would mostly transform the kernel.
+    is_small = side <= 4 or (side <= 8 and has_few_places)
+    return inputs >= _WINOGRAD_FROM and (is_small or stride > 1 or len(kernel) == 1)
 
 
 def by_products(x: Array, kernel: Array, stride: int, padding: int) -> Array:
