@@ -8,6 +8,7 @@ finished is not done again, and what was stopped resumes. docs/results.md has th
 
 import argparse
 import contextlib
+import functools
 import json
 import statistics
 import subprocess
@@ -57,12 +58,12 @@ def stream(data: Path, out: Path) -> None:
     print(f"{abs(first - second).max():.1e}.")
 
 
-def simclr(data: Path, out: Path) -> None:
+def simclr(data: Path, out: Path, seeds: int) -> None:
     heading("k-NN", "Five-shot", "Linear", "`everyday`, k-NN")
     for domain in DOMAINS[:3]:
         runs = [
             train("adapt:simclr", data / domain, out / f"simclr-{domain}-{n}", RESNET | {"seed": n})
-            for n in range(3)
+            for n in range(seeds)
         ]
         own = [change(runs, probe) for probe in PROBES]
         row(f"`{domain}`", *own, elsewhere(runs[:1], data))
@@ -143,12 +144,14 @@ def row(*cells: str) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (whiten, stream, simclr, dinov2)}
+    studies: dict[str, Any] = {each.__name__: each for each in (whiten, stream, simclr, dinov2)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/adapting"))
     parser.add_argument("--only", default=",".join(studies), help="stream needs whiten before it")
+    parser.add_argument("--seeds", type=int, default=3, help="of simclr")
     arguments = parser.parse_args()
+    studies["simclr"] = functools.partial(simclr, seeds=arguments.seeds)
     if missing := [name for name in DOMAINS if not (arguments.data / name).is_dir()]:
         parser.error(f"{arguments.data} has no folder {missing[0]}.")
     if unknown := set(chosen := arguments.only.split(",")) - studies.keys():

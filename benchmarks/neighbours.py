@@ -1,6 +1,9 @@
-"""Draws the README's picture from the runs of adapting.py. The queries are drawn at random.
+"""Draws the README's picture from the runs of adapting.py.
 
-python benchmarks/neighbours.py [--runs=runs/adapting] [--out=docs/neighbours.png]
+    python benchmarks/neighbours.py [--runs=runs/adapting] [--out=docs/neighbours.png]
+
+The queries are drawn from those that gain at least half of their neighbours, so they show the kind
+of change and not its size.
 """
 
 import argparse
@@ -9,37 +12,38 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from PIL import Image, ImageOps
 
-import cssl_jax
+from cssl_jax.data.images.preprocessing import Preprocessing
+from cssl_jax.data.sources.streams import Past
+from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.runs.directory import Run
 
 QUERIES = {"bloodcells": 2, "signs": 1, "eurosat": 1}
 NEAREST = 6
-TIMES = {"start": "The download", None: "After adapt"}
+TIMES = {None: "The download", 0: "After adapt"}  # By the encoder's task.
 
 
-def draw(rows: list[list[Axes]], run: Path) -> None:
+def draw(rows: list[list[Axes]], run: Run) -> None:
     """Each row has a test image, and then its nearest training images at each time."""
-    data = Path(Run.open(run).plan.data.path)
-    train, test = (sorted((data / split).glob("*/*")) for split in ("train", "test"))
-    queries = [test[i] for i in np.random.default_rng(0).choice(len(test), len(rows), False)]
-    for row, query in zip(rows, queries, strict=True):
-        show(row[0], query, "none")
-    for side, time in enumerate(TIMES):
-        features = cssl_jax.load_encoder(run, time)(queries + train)
-        features /= np.linalg.norm(features, axis=1, keepdims=True)
-        order = np.argsort(-features[: len(rows)] @ features[len(rows) :].T)
-        for row, query, nearest in zip(rows, queries, order[:, :NEAREST], strict=True):
-            for axes, i in zip(row[2 + side * (NEAREST + 1) :], nearest, strict=False):
-                is_same = train[i].parent.name == query.parent.name
-                show(axes, train[i], "none" if is_same else "#d55e00")
+    dataset, [task] = run.plan.load_data(Past())
+    nearest = []
+    with FeatureCache(dataset, run.plan.data, run.plan.evaluation.batch_size) as cache:
+        for encoder in map(run.encoder, TIMES):
+            test, train = (cache.features(encoder, images) for images in (task.test, task.train))
+            similarity = test @ train.T / np.linalg.norm(train, axis=1)
+            nearest.append(task.train[np.argsort(-similarity)[:, :NEAREST]])
+    before, after = (dataset.labels[np.stack(nearest)] == dataset.labels[task.test, None]).mean(
+        axis=-1
+    )
+    chosen = np.random.default_rng(0).permutation(np.flatnonzero(after - before >= 0.5))
 
-
-def show(axes: Axes, file: Path, frame: str) -> None:
-    axes.imshow(ImageOps.fit(Image.open(file).convert("RGB"), (64, 64)))
-    axes.set(visible=True, xticks=[], yticks=[])
-    axes.spines[:].set(color=frame, linewidth=3.5)
+    for row, i in zip(rows, chosen, strict=False):
+        query, cells = task.test[i], [row[0], *row[2 : 2 + NEAREST], *row[3 + NEAREST :]]
+        for axes, image in zip(cells, [query, *nearest[0][i], *nearest[1][i]], strict=True):
+            axes.imshow(dataset.read(image, Preprocessing.of(run.plan.data).centre)[0])
+            axes.set(visible=True, xticks=[], yticks=[])
+            is_same = dataset.labels[image] == dataset.labels[query]
+            axes.spines[:].set(color="none" if is_same else "#d55e00", linewidth=3.5)
 
 
 def main() -> None:
@@ -53,7 +57,7 @@ def main() -> None:
         axes.set_visible(False)
     rows = iter(grid.tolist())
     for domain, count in QUERIES.items():
-        draw([next(rows) for _ in range(count)], arguments.runs / f"whiten-{domain}")
+        draw([next(rows) for _ in range(count)], Run.open(arguments.runs / f"whiten-{domain}"))
     for column, title in zip((0, 2, 3 + NEAREST), ("Query", *TIMES.values()), strict=True):
         grid[0, column].set_title(title, loc="left", fontsize=10).set_in_layout(column == 0)
     figure.savefig(arguments.out, dpi=100)

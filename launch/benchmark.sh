@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Times cssl-jax beside a PyTorch baseline, in the environment of test-torch.sh. It takes up to a
-# quarter of an hour, once that is installed.
+# Times cssl-jax beside a PyTorch baseline, in the environment of test-torch.sh. It takes about
+# half an hour, once that is installed.
 #
 #   launch/benchmark.sh --out=FILE.json [--only=NAME,...] [--smoke]
 set -euo pipefail

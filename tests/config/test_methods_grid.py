@@ -106,8 +106,9 @@ def test_settings_that_do_not_go_together(methods, changes, words):
     ("methods", "encoder"), [("moco,augneg", tiny.VIT), ("byol,cassle", tiny.SWIN)]
 )
 def test_two_view_methods_run_on_transformers(methods, encoder, photos, command, tmp_path):
-    adamw = {"optimizer.name": "adamw", "optimizer.learning_rate": 0.01}  # LARS collapses them.
-    assert "collapsed" not in command(*tiny.flags(photos, tmp_path, methods, encoder | adamw))
+    adamw = {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-3}  # LARS collapses them.
+    changes = encoder | adamw | {"objective.embedding_dim": 16, "encoder.pooling": "mean"}
+    assert "Warning" not in command(*tiny.flags(photos, tmp_path, methods, changes))
     stored = tiny.outcome(tmp_path)[1]
     start, first, last = (stored[f"{n}.safetensors"] for n in ("untrained", "task-0", "task-1"))
     for name in (name for name in start if name.endswith("qkv.weight")):
