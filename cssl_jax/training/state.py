@@ -42,8 +42,9 @@ def by_name(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     if jax.tree_util.all_leaves([tree]):
         yield ".".join(path), tree
         return
-    children = list(jax.tree_util.flatten_one_level_with_keys(tree)[0])
-    names = [jax.tree_util.keystr((key,), simple=True) for key, _ in children]
+    # In JAX 0.10, flatten_one_level_with_keys gives all of a named tuple's fields the first's name.
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    names = [jax.tree_util.keystr(keys, simple=True) for keys, _ in children]
     if type(tree).__module__.startswith("cssl_jax."):
         names = formats.CHECKPOINT_KEYS[type(tree).__name__].split()
     for name, (_, child) in zip(names, children, strict=True):
