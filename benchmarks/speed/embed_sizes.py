@@ -30,7 +30,7 @@ _CPU_BATCHES = {32: 48, 64: 32, 112: 12, 224: 4}  # By size, so that a step take
 
 
 def measure(bench: Bench) -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, dict[str, Any]] = {}
     for name, keys in _ENCODERS.items():
         for about in [32] if bench.smoke else _CPU_BATCHES:
             patch = keys.get("patch_size", 1)
