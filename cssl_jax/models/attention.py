@@ -35,13 +35,13 @@ class Attention(nn.Module):
         width = x.shape[-1]
         x = self.layout.split(x)  # [view, image, window, token, width]
         qkv = transformer_linear(3 * width, "qkv")(x).reshape(*x.shape[:-1], 3, self.heads, -1)
-        q, k, v = jnp.unstack(qkv, axis=-3)
         adapters = self.variables.get("adapters")
-        suits_cudnn = q.dtype == jnp.bfloat16 and q.shape[-1] in range(8, 129, 8)
+        suits_cudnn = qkv.dtype == jnp.bfloat16 and qkv.shape[-1] in range(8, 129, 8)
         if self.fused and suits_cudnn and not (adapters or self._records):
-            y = _fused(*(each.reshape(-1, *each.shape[-3:]) for each in (q, k, v)))
-        else:
-            y = jnp.einsum("...hqk,...khd->...qhd", self._weights(q, k).astype(v.dtype), v)
+            y = _fused(*jnp.unstack(qkv.reshape(-1, *qkv.shape[-4:]), axis=-3))
+        else:  # [..., head, token, d]: on a CPU one transposition beats an einsum's several.
+            q, k, v = jnp.moveaxis(qkv, (-3, -4), (0, -2))
+            y = (self._weights(q, k).astype(v.dtype) @ v).swapaxes(-2, -3)
         y = y.reshape(x.shape)
         if adapters:
             y = (y * adapters["values"]).astype(y.dtype)
@@ -52,7 +52,7 @@ class Attention(nn.Module):
         return self.is_mutable_collection("attention") and not self.is_initializing()
 
     def _weights(self, q: Array, k: Array) -> Array:
-        products = jnp.einsum("...qhd,...khd->...hqk", q * q.shape[-1] ** -0.5, k)
+        products = (q * q.shape[-1] ** -0.5) @ k.mT
         products = products.astype(jnp.promote_types(products.dtype, jnp.float32))
         bias, adapters = self._bias(products.dtype), self.variables.get("adapters")
         logits = (products * adapters["keys"][:, None, :] if adapters else products) + bias
