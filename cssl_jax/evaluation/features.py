@@ -77,11 +77,13 @@ def finite(features: Array) -> np.ndarray:
     return rows
 
 
+def unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+
+
 def spread(rows: np.ndarray) -> float:
     """The root of the unit features' total variance: 1 where they point every way, 0 if one."""
-    rows = rows.astype(np.float64)
-    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-    return round(float(np.sqrt(rows.var(axis=0).sum())), 4)
+    return round(float(np.sqrt(unit(rows.astype(np.float64)).var(axis=0).sum())), 4)
 
 
 def effective_rank(rows: np.ndarray) -> float:

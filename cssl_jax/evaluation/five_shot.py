@@ -3,6 +3,7 @@
 import numpy as np
 
 from cssl_jax.data.shuffling import Purpose, generator
+from cssl_jax.evaluation.features import unit
 from cssl_jax.evaluation.metrics import top_k
 
 SHOTS, DRAWS = 5, 100
@@ -16,10 +17,6 @@ def classify(stored: np.ndarray, labels: np.ndarray, test: np.ndarray) -> np.nda
     classes, rng = np.unique(labels), generator(Purpose.SHOTS)
     members, predictions = [np.flatnonzero(labels == label) for label in classes], []
     for _ in range(DRAWS):
-        means = [_unit(stored[rng.permutation(own)[:SHOTS]]).mean(axis=0) for own in members]
-        predictions.append(top_k(test @ _unit(np.stack(means)).T, classes))
+        means = [unit(stored[rng.permutation(own)[:SHOTS]]).mean(axis=0) for own in members]
+        predictions.append(top_k(test @ unit(np.stack(means)).T, classes))
     return np.stack(predictions)
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

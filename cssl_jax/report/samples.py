@@ -95,7 +95,7 @@ def _neighbours(
             found = cache.features(encoder, images)
     else:
         found = features.extract(encoder, views, loader, images, size)
-    found /= np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-12)
+    found = features.unit(found)
     similarity = found[: len(queries)] @ found.T
     np.fill_diagonal(similarity, np.inf)  # Each row starts with its own image.
     chosen = images[np.argsort(-similarity, axis=1, kind="stable")[:, : 1 + _COLUMNS]]

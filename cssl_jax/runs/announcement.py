@@ -14,7 +14,7 @@ from cssl_jax.runs.scoring import Scorer
 
 log = logging.getLogger(__name__)
 
-_COMPILING_SECONDS = 20
+_COMPILING_SECONDS = 40
 _PROBING_SECONDS = 3  # For one encoder on one task.
 
 
@@ -55,7 +55,7 @@ def duration(scorer: Scorer, tasks: Sequence[Task], stages: int, steps: int) -> 
         passes += stages * len(seen)
         passes += stages * len(trained) if plan.whitening_step else 0
         module = plan.train_step.encoder
-        cost += 2 * (plan.optimizer.last_blocks(module) / len(module.blocks) or 1)
+        cost += 3 * (plan.optimizer.last_blocks(module) / len(module.blocks) or 1)
         cost += not plan.is_finetuning
     passes += steps * plan.train.batch_size * objective.views * cost
     seconds = (
