@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.evaluation import five_shot, knn
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.evaluation.metrics import accuracy

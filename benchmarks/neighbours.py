@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cssl_jax.data.images.preprocessing import Preprocessing
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.runs.directory import Run
 

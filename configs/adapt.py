@@ -20,4 +20,5 @@ def get_config(methods: str = "whiten") -> ConfigDict:
     config.scenario.update(kind="auto", num_tasks=1)
     config.evaluation.update(methods=("knn", "five_shot", "linear"), pixels="embed", compare=True)
     config.evaluation.batch_size = 32
+    config.guard.mode = "on"
     return config

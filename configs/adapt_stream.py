@@ -16,4 +16,6 @@ def get_config(methods: str = "whiten") -> ConfigDict:
     config.scenario.update(kind="stream", num_tasks=0)
     # A task's score then means the same, whichever other tasks' images are still there.
     config.evaluation.scope = "per_task"
+    config.evaluation.recent_tasks = 3  # A new task costs the same, however many came before.
+    config.data.min_images = 10
     return config

@@ -16,4 +16,5 @@ def get_config(methods: str = "moco,finetune") -> ConfigDict:
     config.scenario.kind = "stream"
     # A task's score then means the same, whichever other tasks' images are still there.
     config.evaluation.scope = "per_task"
+    config.data.min_images = 10
     return config

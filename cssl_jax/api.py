@@ -39,7 +39,7 @@ def run(
         strategy: Likewise.
 
     Returns:
-        The content of the run's `results.json`.
+        The content of the run's `results.json`. With a guard, look at its `verdicts`.
 
     Raises:
         ValueError: For a fault in the config, the data or the directory.
@@ -68,12 +68,13 @@ def load_encoder(run: str | os.PathLike, task: int | str | None = None) -> Encod
     Args:
         run: The run's directory.
         task: The encoder is as it was after this task, or with "start" before any. By default it
-            is the latest that is stored, with a warning if the run has not finished.
+            is the current one, with a warning if the run has not finished.
 
     Returns:
         A function from a sequence of paths, PIL images or uint8 arrays to their features, as
         float32 [image, feature].
     """
     stored = StoredEncoder.choose(run, task)
-    log.log(logging.WARNING if stored.is_provisional else logging.INFO, "%s", stored.about)
+    is_doubtful = stored.is_provisional or stored.is_turned_down
+    log.log(logging.WARNING if is_doubtful else logging.INFO, "%s", stored.about)
     return Encoder(stored)

@@ -6,13 +6,21 @@ import re
 from collections.abc import Iterable, Iterator
 
 ANEW = (
-    "Other training settings need a new --workdir. With encoder.init_from, it can start from a "
-    "file in this run's encoders/."
+    "`cssl-jax train --workdir=RUN --config.KEY=VALUE` goes on with other keys. A key that cannot "
+    "change needs a new --workdir, whose encoder.init_from can be a file in this run's encoders/."
 )
 
 
 class UserError(ValueError):
     """A fault in the config, the data or the run directory. Its message names the remedy."""
+
+
+class DivergedError(UserError):
+    """A loss, a weight or a feature is not finite."""
+
+
+class NothingYetError(UserError):
+    """A stream's first task is still arriving. For the command that is no failure."""
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -58,3 +66,7 @@ def xla_status(error: BaseException) -> str | None:
 
 def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0][:300]
+
+
+def printable(text: str) -> str:
+    return text

@@ -1,7 +1,8 @@
-"""A whole run. For each task: begin, train, end, store, score."""
+"""A whole run. For each task: begin, train, end, judge, store, score."""
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,23 +11,28 @@ import numpy as np
 from cssl_jax.config import checks
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Loader, Task
-from cssl_jax.errors import UserError, explaining_memory
+from cssl_jax.errors import DivergedError, UserError, explaining_memory
+from cssl_jax.models import Model
 from cssl_jax.runs import (
     announcement,
     directory,
     plasticity,
     pretrained,
     provenance,
-    resume,
     resume_checks,
+    rollback,
+    verdicts,
 )
 from cssl_jax.runs.directory import Run
+from cssl_jax.runs.guard import Guard
 from cssl_jax.runs.results import Results
+from cssl_jax.runs.resume import States
 from cssl_jax.runs.scoring import Scorer
 from cssl_jax.system import formats
 from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.loop import Trainer
 from cssl_jax.training.monitor import Monitor
+from cssl_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +42,7 @@ class Outcome(NamedTuple):
     results: Results
     evaluations: list[str]  # The names of those that were asked for.
     files: list[Path]
+    verdicts: Sequence[formats.Verdict] = ()  # Those that this call has come to.
 
 
 @explaining_memory()
@@ -53,6 +60,7 @@ def train(plan: Plan, path: Path) -> Outcome:
     trained_on = np.concatenate([task.train for task in tasks if not task.held_out])
     with directory.lock(path), Loader(dataset, plan.data, trained_on) as loader:
         run = resume_checks.prepare(path, plan, data)
+        trained = run.trained_stages()
         with Scorer(run, plan, loader, tasks) as scorer:
             if run.is_finished():
                 log.info("The run in %s has finished its training.", path)
@@ -61,7 +69,8 @@ def train(plan: Plan, path: Path) -> Outcome:
             else:
                 log.info("Run directory: %s", path)
                 _train_tasks(run, plan, start, loader, tasks, scorer)
-            return _close(scorer, data)
+            new = [verdict for stage, verdict in run.history.verdicts.items() if stage >= trained]
+            return _close(scorer, data)._replace(verdicts=new)
 
 
 def _train_tasks(
@@ -72,37 +81,72 @@ def _train_tasks(
     tasks: list[Task],
     scorer: Scorer,
 ) -> None:
-    step, folder = plan.train_step, run.path / formats.CHECKPOINTS
     images = [np.concatenate([tasks[i].train for i in stage]) for stage in run.stages]
-    with Checkpoints(folder, plan.checkpoint, plan.scenario.is_open_ended) as checkpoints:
-        saved = resume.last_state(run, step, checkpoints, images)
-        at, state = saved or resume.first_state(run, step, start)
-        resume.forget_from(run, at.task + at.ended, scorer.results)
+    plans, latest = run.history.plans(plan, len(images) + 1), run.history.latest(plan)
+    with contextlib.ExitStack() as closing:
+        guard = None
+        if latest.guard.is_on:
+            guard = closing.enter_context(Guard(latest, loader.dataset, tasks, scorer.cache))
+        folder = run.path / formats.CHECKPOINTS
+        checkpoints = closing.enter_context(Checkpoints(folder, plan.checkpoint))
+        states = States(run, plans, checkpoints, images)
+        at, state = states.latest(start)
+        states.forget_from(first := at.task + at.ended, scorer.results)
         provenance.record(run.files, run.tasks, at.run_step)
-        if to_come := images[at.task + at.ended :]:
-            announcement.training(plan, to_come, steps := sum(run.steps) - at.run_step)
-            announcement.duration(scorer, tasks, len(to_come), steps)
+        announcement.announce(scorer, plans[first], tasks, first, at.run_step)
+        monitor = closing.enter_context(Monitor(at.run_step, sum(run.steps), run.path))
 
-        with Monitor(at.run_step, sum(run.steps), run.path) as monitor:
-            trainer = Trainer(
-                step, plan.train, loader, monitor, checkpoints, features=scorer.cache.features
-            )
-            if at.ended:  # The run may have stopped before these two.
-                if saved:
-                    resume.store(run, trainer, state, images)
-                _score(scorer, monitor)
-            for index in range(at.task + at.ended, len(images)):
-                is_merged = len(run.stages[index]) > 1
-                label = "All tasks" if is_merged else f"Task {index} ({index + 1} of {len(images)})"
-                monitor.describe(label)
-                if index > at.task:
-                    state = trainer.begin(state, index, images[index])
-                with trainer.saving_on_signal():
-                    state = trainer.train(state, images[index])
-                    state = trainer.end(state, images[index])
-                resume.store(run, trainer, state, images)
-                monitor.describe(f"{label}, scoring")
-                _score(scorer, monitor)
+        def trainer_of(stage: int) -> Trainer:
+            step, settings = plans[stage].train_step, plans[stage].train
+            return Trainer(step, settings, loader, monitor, checkpoints, features=features)
+
+        features = scorer.cache.features
+        if at.ended:  # The run may have stopped before these two.
+            if first:
+                states.store(trainer_of(at.task), state)
+            _score(scorer, monitor)
+        for stage in range(first, len(images)):
+            is_merged = len(run.stages[stage]) > 1
+            label = "All tasks" if is_merged else f"Task {stage} ({stage + 1} of {len(images)})"
+            monitor.describe(label)
+            trainer, kept = trainer_of(stage), None
+            if stage in run.history.skipped:
+                verdicts.skip(run, stage)
+            else:
+                if stage > first and plans[stage] is not plans[stage - 1]:
+                    state = states.before(stage)
+                if stage > at.task:
+                    state = trainer.begin(state, stage, images[stage])
+                kept = _train_and_judge(states, trainer, state, guard)
+            state, encoder = kept or (states.without(stage), None)
+            if not kept:
+                monitor.skip_to(sum(run.steps[: stage + 1]))
+                trainer.save(state, ended=True)
+            states.store(trainer, state, encoder)
+            monitor.describe(f"{label}, scoring")
+            _score(scorer, monitor)
+
+
+def _train_and_judge(
+    states: States, trainer: Trainer, state: TrainState, guard: Guard | None
+) -> tuple[TrainState, Model | None] | None:
+    """The saved state of the task's end, with any encoder that was judged. None if turned down."""
+    stage = int(state.task)
+    try:
+        with trainer.saving_on_signal():
+            state = trainer.train(state, images := states.images[stage])
+            if not guard:
+                trainer.save(state := trainer.end(state, images), ended=True)
+                return state, None
+            trainer.save(state, ended=False)  # Judging takes a while, and may be stopped.
+        if kept := guard.judge(states, trainer, state):
+            trainer.save(kept[0], ended=True)
+        return kept
+    except DivergedError as error:
+        verdicts.diverged(states.run, stage, error, goes_on=bool(guard))
+        if not guard:
+            raise
+        return None
 
 
 @explaining_memory()
@@ -112,6 +156,7 @@ def evaluate(run: Run, plan: Plan, baseline: Run | None) -> Outcome:
     checks.check_devices(plan, training=False)
     if not any(name.endswith(".safetensors") for name in run.files.names(formats.ENCODERS)):
         raise UserError(f"{run.path} has no encoder yet. Train it first.")
+    run = rollback.settled(run)
     with directory.lock(run.path), Scorer(run, plan) as scorer:
         if baseline:
             plasticity.check(scorer, baseline)

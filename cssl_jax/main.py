@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cssl_jax import __version__
-from cssl_jax.cli import check_data, embed, evaluate, export, flags, report, train
-from cssl_jax.errors import UserError, explain, first_line, xla_status
+from cssl_jax.cli import check_data, embed, evaluate, export, flags, report, rollback, status, train
+from cssl_jax.errors import NothingYetError, UserError, explain, first_line, xla_status
 from cssl_jax.system import console, hosts, process
 
-# Each takes its flags by name, and returns the text to print.
-_COMMANDS: dict[str, Callable[..., str]] = {
+# Each takes its flags by name, and returns the text to print, with any exit status.
+_COMMANDS: dict[str, Callable[..., str | tuple[str, int]]] = {
     "train": train.train,
+    "status": status.status,
+    "rollback": rollback.rollback,
     "evaluate": evaluate.evaluate,
     "embed": embed.embed,
     "export": export.export,
@@ -34,13 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     in_main_thread = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGTERM, _terminate) if in_main_thread else None
     try:
-        status = _run(sys.argv[1:] if argv is None else argv)
+        code = _run(sys.argv[1:] if argv is None else argv)
     finally:
         if usual is not None:
             signal.signal(signal.SIGTERM, usual)
-    if status and hosts.are_several():
-        hosts.leave(status)
-    return status
+    if code and hosts.are_several():
+        hosts.leave(code)
+    return code
 
 
 def _terminate(number: int, frame: Any) -> None:
@@ -52,7 +54,12 @@ def _run(argv: Sequence[str]) -> int:
         arguments = flags.parse(argv, __version__)
         if "coordinator" in arguments:
             hosts.join(*map(arguments.pop, ("coordinator", "num_hosts", "host_id")))
-        console.show(_COMMANDS[arguments.pop("command")](**arguments))
+        answer = _COMMANDS[arguments.pop("command")](**arguments)
+        text, code = (answer, 0) if isinstance(answer, str) else answer
+        console.show(text)
+    except NothingYetError as waiting:
+        console.show(str(waiting))
+        return 0
     except (UserError, OSError) as error:
         print(f"Error: {explain(error)}", file=sys.stderr)
         return 2
@@ -69,7 +76,7 @@ def _run(argv: Sequence[str]) -> int:
         else:
             traceback.print_exc()
         return 1
-    return 0
+    return code
 
 
 if __name__ == "__main__":

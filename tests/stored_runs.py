@@ -12,7 +12,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from cssl_jax.config.plan import resolve
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.sources import readers
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.models.model import Model
 from cssl_jax.models.weights.torch_names import to_torch
 from cssl_jax.runs import resume_checks

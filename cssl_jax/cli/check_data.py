@@ -9,7 +9,7 @@ from cssl_jax.cli import tables
 from cssl_jax.config import checks, files, keys
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data import UNLABELLED, Data, Dataset, Task, duplicates
-from cssl_jax.data.sources import readers, streams, walking
+from cssl_jax.data.sources import deliveries, readers, walking
 from cssl_jax.errors import UserError, some
 from cssl_jax.report.escaping import printable
 from cssl_jax.system import console
@@ -29,7 +29,7 @@ def check_data(path: str, config: str, overrides: Mapping[str, str]) -> str:
 
 def check(plan: Plan) -> tuple[str, bool]:
     """The text to print, and whether the data would let a new run start."""
-    past = streams.Past() if plan.scenario.is_open_ended else None
+    past = deliveries.Past() if plan.scenario.is_open_ended else None
     try:
         dataset = readers.read(plan.data, plan.scenario.domains, past)
     except UserError as error:
@@ -85,7 +85,7 @@ def _table(dataset: Dataset, tasks: Sequence[Task]) -> list[str]:
             name += f" ({some(classes, 4)})"
         counts = (f"{len(each):,}" for each in (task.train, task.test, classes))
         rows.append([str(i), *counts, printable(f"{name}; held out" if task.held_out else name)])
-    return tables.lines(rows, words=4)
+    return tables.lines(rows, words=(4,))
 
 
 def _ignored(ignored: Sequence[str]) -> list[str]:

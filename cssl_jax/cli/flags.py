@@ -42,9 +42,20 @@ def _parser(version: str) -> argparse.ArgumentParser:
         return made
 
     train = command("train", "start or resume a run (the default command)", "train.epochs=10")
-    about = f"a config file, or one of {', '.join(files.shipped())}"
-    train.add_argument("--config", required=True, metavar="FILE[:OBJECTIVE,STRATEGY]", help=about)
+    about = f"a config file, or one of {', '.join(files.shipped())} (default: the run's own)"
+    train.add_argument("--config", metavar="FILE[:OBJECTIVE,STRATEGY]", help=about)
     train.add_argument("--workdir", help=f"{_RUN} (default: under runs/)")
+
+    status = command("status", "show each task's verdict, the current encoder, and what is waiting")
+    status.add_argument("run", help=_RUN)
+    status.add_argument("--json", action="store_true", help="for a program to read")
+    status.add_argument("--all", action="store_true", dest="every", help="not only the last tasks")
+
+    rollback = command("rollback", "make an earlier encoder current, and set the later tasks aside")
+    rollback.add_argument("run", help=_RUN)
+    about = "the encoder after task N, or before any"
+    rollback.add_argument("--to", required=True, type=_task, metavar="N|start", help=about)
+    rollback.add_argument("--skip", action="store_true", help="do not train the later tasks again")
 
     about = "score a run's stored encoders in another way, and add that to its results"
     evaluate = command("evaluate", about, "evaluation.label_fraction=0.1")
@@ -63,7 +74,7 @@ def _parser(version: str) -> argparse.ArgumentParser:
     for each, file in (embed, "FILE.npz"), (export, "FILE.safetensors"):
         each.add_argument("run", help=_RUN)
         each.add_argument("--out", required=True, metavar=file)
-        about = "the encoder after task N, or before any (default: the latest)"
+        about = "the encoder after task N, or before any (default: the current one)"
         each.add_argument("--task", type=_task, metavar="N|start", help=about)
     embed.add_argument("images", help="a folder, a CSV manifest or one image")
     embed.add_argument("--adapters", action="store_true", help="attach the task's GLAD adapters")

@@ -1,5 +1,6 @@
 """The closing tables, with words for each number."""
 
+import collections
 import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -7,20 +8,21 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from cssl_jax.cli import tables
-from cssl_jax.errors import some
+from cssl_jax.errors import printable, some
 from cssl_jax.evaluation import metrics
 from cssl_jax.experiment import Outcome
 from cssl_jax.report import answer
+from cssl_jax.runs import standing
 from cssl_jax.runs.results import Results, averaged_tasks, mean_over_trained
-from cssl_jax.system.formats import Evaluation
+from cssl_jax.system.formats import Evaluation, Verdict
 
 _WIDTH = 96
 _TASKS_PER_TABLE = 8
-_ANSWERS = 4
+_ANSWERS, _VERDICTS = 4, 3
 
 
 def summarise(outcome: Outcome) -> str:
-    run, results, names, files = outcome
+    run, results, names, files, _ = outcome
     answers = answer.answers(run, results, names)
     lines = [] if answers or _is_unscored(outcome) else _tasks(outcome)
     for name in names:
@@ -35,8 +37,21 @@ def summarise(outcome: Outcome) -> str:
                 lines += _wrap(f"  {text}", "    ")
     if answers or _is_unscored(outcome):
         lines += ["", *_answers(outcome, answers)]
+    if judged := [*run.history.verdicts.values()]:
+        lines += ["", *verdicts(judged), standing.current(run)]
     lines += ["", f"All numbers are in {' and '.join(map(str, files))}"]
     return "\n".join(["", *lines] if lines[0] else lines)
+
+
+def verdicts(judged: Sequence[Verdict], every: bool = False) -> list[str]:
+    """The last, and the last few before it that were not simply kept."""
+    notable = [each for each in judged[:-1] if each["fraction"] < 1][-_VERDICTS:]
+    shown = judged if every else [*notable, *judged[-1:]]
+    lines = [line for each in shown for line in _wrap(printable(each["words"]), "  ")]
+    if len(shown) < len(judged):
+        counts = collections.Counter(each["outcome"] for each in judged)
+        lines.insert(0, f"Verdicts: {', '.join(f'{n} {word}' for word, n in counts.items())}.")
+    return lines
 
 
 def _is_unscored(outcome: Outcome) -> bool:
@@ -51,6 +66,8 @@ def _tasks(outcome: Outcome) -> list[str]:
     for i, task in enumerate(outcome.run.tasks):
         counts = f"{task['train_images']:,} to train on, {task['test_images']:,} to score"
         lines.append(f"  {i}: {task['name']} ({'held out; ' if task['held_out'] else ''}{counts})")
+    if outcome.run.history.verdicts:  # Their drift is of one set of images, and these rows are not.
+        return lines
     return lines + _features(outcome.results, outcome.run.encoder_names)
 
 
@@ -58,6 +75,8 @@ def _answers(outcome: Outcome, answers: Sequence[answer.Answer]) -> list[str]:
     run = outcome.run
     start, images = run.plan.encoder.init_from or "a random encoder", run.trained_images
     lines = [f"The start is {start}. {run.plan.method_names[0]} adapted it to {images:,} images."]
+    if not images:
+        return [f"The start is {start}. No task has changed it."]
     if len(answers) > _ANSWERS:
         lines.append(f"These are the last {_ANSWERS} of {len(answers)} scored tasks.")
     for about, rows in answers[-_ANSWERS:]:

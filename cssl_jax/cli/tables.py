@@ -7,10 +7,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 
-def lines(rows: Sequence[Sequence[str]], words: int = 0, words_width: int = 0) -> list[str]:
-    """The rows, indented. The column `words` is aligned left, and the others right."""
+def lines(
+    rows: Sequence[Sequence[str]], words: Sequence[int] = (0,), words_width: int = 0
+) -> list[str]:
+    """The rows, indented. The columns `words` are aligned left, and the others right."""
     columns = [Column(justify="right", min_width=6) for _ in rows[0]]
-    columns[words] = Column(min_width=words_width)
+    for place in words:
+        columns[place] = Column(min_width=words_width)
     table = Table(*columns, box=None, show_header=False, padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*map(Text, row))  # As `Text`, a user's brackets are not read as markup.

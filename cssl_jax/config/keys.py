@@ -8,7 +8,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from cssl_jax.config import values
-from cssl_jax.config.plan import Plan, key_types
+from cssl_jax.config.plan import Plan, key_types, resolve
 from cssl_jax.errors import UserError, nearest
 from cssl_jax.system import paths
 
@@ -17,12 +17,32 @@ _FREE = (
     *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
     *("data.unreadable", "train.log_every_steps", "train.rematerialize", "train.profile_steps"),
     *("train.fused_attention", "checkpoint.", "evaluation."),
+    *("data.ignore", "data.min_images", "data.new_images"),
 )
 _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 
 
 def is_free(key: str) -> bool:
     return key.startswith(_FREE) and key not in _HOLDS_IMAGES_OUT
+
+
+def may_change(key: str, old: Any, new: Any) -> bool:
+    """Between two tasks. The state's shapes, and what the tasks are, must stay."""
+    section = key.partition(".")[0]
+    if section in ("objective", "strategy"):
+        return all(isinstance(each, float) for each in (new if isinstance(new, tuple) else [new]))
+    if key in ("train.precision", "train.protect_start") or (
+        key == "train.epochs" and not old * new
+    ):
+        return False
+    return is_free(key) or section in ("train", "optimizer", "augment", "guard")
+
+
+def changed(plan: Plan, values: Mapping[str, Any]) -> Plan:
+    if not values:
+        return plan
+    flat = {**flatten(plan.to_dict()), **values}
+    return resolve(traverse_util.unflatten_dict(flat, sep="."), plan.own)
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:

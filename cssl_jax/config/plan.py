@@ -15,7 +15,8 @@ from cssl_jax import fields
 from cssl_jax.config import checks, names, own_methods, values
 from cssl_jax.data import Augment, Data, DataSettings, Scenario, Views
 from cssl_jax.data.sources import readers
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.sources.deliveries import Past
+from cssl_jax.evaluation.harm import GuardSettings
 from cssl_jax.evaluation.settings import EvaluationSettings
 from cssl_jax.models import ADAPTERS, ResNet, ViT
 from cssl_jax.models.encoders import EncoderSettings
@@ -42,6 +43,7 @@ class Plan:
     optimizer: Optimizer
     train: TrainSettings
     evaluation: EvaluationSettings
+    guard: GuardSettings
     checkpoint: CheckpointSettings
     objective_name: str
     strategy_name: str
@@ -143,10 +145,10 @@ class Plan:
     def completed_like(self, other: "Plan") -> "Plan":
         return self.completed(vars(other.encoder), vars(other.data))
 
-    def load_data(self, past: Past) -> Data:
+    def load_data(self, past: Past, quietly: bool = False) -> Data:
         """The data in their tasks. An open-ended scenario's follow those of the `past`."""
         known = past if self.scenario.is_open_ended else None
-        dataset = readers.load(self.data, self.scenario.domains, known)
+        dataset = readers.load(self.data, self.scenario.domains, known, quietly=quietly)
         return Data(dataset, self.scenario.tasks(dataset, self.seed, self.evaluation.validation))
 
     def with_precision(self, precision: Any) -> Self:

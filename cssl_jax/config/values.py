@@ -41,6 +41,8 @@ def check(hint: Any, value: Any, key: str) -> Any:
         _require(value in args, key, value, "one of " + ", ".join(map(str, args)))
         return value
     if origin is tuple:
+        if key.endswith(".path") and isinstance(value, str | os.PathLike):
+            value = [value] if value else []
         _require(isinstance(value, tuple | list), key, value, "a list of values")
         hints = args[:1] * len(value) if args[-1] is ... else args
         _require(len(value) == len(hints), key, value, f"a list of {len(hints)} values")

@@ -2,14 +2,23 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from PIL import Image
 
 from cssl_jax.data.batch import Canvas, Frame, to_canvas
-from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Positive, Range, SizeOrZero
+from cssl_jax.fields import (
+    BelowOne,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    SizeOrZero,
+)
 
 UNLABELLED = -1
 
@@ -34,10 +43,31 @@ class DataSettings:
     cache_dir: str = ""
     cache_gb: NonNegative = 10.0
     workers: Count = 4
+    # Of a stream: names that are no tasks, the size of a folder that need not wait, and what to do
+    # with images that come late.
+    ignore: tuple[str, ...] = ()
+    min_images: Natural = 0
+    new_images: Literal["ask", "train", "ignore"] = "ask"
 
     @property
     def canvas_size(self) -> int:
         return round(self.image_size * self.canvas_scale)
+
+    def for_other_images(self, name: str, path: str) -> Self:
+        """Prepared in the same way, but without the choices that were about the run's folders."""
+        usual = {
+            key: getattr(DataSettings, key) for key in ("labels", "test_split", "test_fraction")
+        }
+        return dataclasses.replace(self, name=name, path=path, **usual)
+
+
+@dataclasses.dataclass(frozen=True)
+class Deliveries:
+    """What a stream holds besides its tasks: names, each with the reason."""
+
+    waiting: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    passed_over: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    declined: Sequence[str] = ()  # The contents of images that the user chose to ignore.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +89,7 @@ class Dataset:
     ignored: tuple[str, ...] = ()  # The files among the images that are hidden or no images.
     are_files: bool = False  # Whether `name` gives an image's path.
     may_be_stream: bool = False  # Whether its top folders could also be meant as tasks.
+    deliveries: Deliveries = dataclasses.field(default_factory=Deliveries)
 
     def fingerprint(self, indices: np.ndarray) -> str:
         return digest(f"{self.identify(i)} {self.labels[i]}" for i in indices.tolist())

@@ -10,7 +10,7 @@ import scipy.special
 from jax import Array
 
 from cssl_jax.data import Batch, Loader, Views
-from cssl_jax.errors import UserError
+from cssl_jax.errors import DivergedError
 from cssl_jax.models import Model
 from cssl_jax.ops import parallel
 
@@ -70,7 +70,7 @@ def _attention(views: Views, encoder: Model, batch: Batch) -> Any:
 
 def finite(features: Array) -> np.ndarray:
     if not np.isfinite(rows := np.asarray(features)).all():
-        raise UserError(
+        raise DivergedError(
             "The encoder's features are not finite: training diverged. Use an earlier task's "
             "encoder, or start a new run with a lower optimizer.learning_rate."
         )

@@ -34,6 +34,7 @@ class EvaluationSettings:
     methods: tuple[Method, ...] = ("linear", "knn")
     encoders: Literal["all", "first_and_last", "last"] = "all"
     tasks: tuple[Natural, ...] = ()  # Empty for all.
+    recent_tasks: Natural = 0  # An encoder is scored on so many tasks up to its own. 0 for all.
     split: Literal["test", "validation"] = "test"
     validation_fraction: ProperFraction = 0.2
     scope: Literal["shared", "per_task"] = "shared"

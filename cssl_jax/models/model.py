@@ -85,6 +85,20 @@ class Model(struct.PyTreeNode):
             batch_stats={name: self.batch_stats[name] for name in names},
         )
 
+    def as_stored(self) -> Self:
+        """The encoder with any whitening map, as a run's files give it back."""
+        return self.only("encoder", *[WHITENING] * self.is_whitened).replace(in_bfloat16=False)
+
+    def pulled_back(self, to: Self, fraction: float) -> Self:
+        """With the encoder's weights and statistics at `to`'s + fraction · (its own - `to`'s)."""
+
+        def mixed(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+            pair = jax.device_get((other["encoder"], own["encoder"]))
+            return {**own, "encoder": jax.tree.map(lambda a, b: a + fraction * (b - a), *pair)}
+
+        params, statistics = mixed(self.params, to.params), mixed(self.batch_stats, to.batch_stats)
+        return self.replace(params=params, batch_stats=statistics)
+
     def apply(self, name: str, x: Array, *, train: bool, **options: Any) -> tuple[Array, Self]:
         """Runs one part.
 

@@ -143,6 +143,13 @@ class Objective(abc.ABC):
         """The model and the state after a task. It runs before the strategy's hooks."""
         return task.model, task.state
 
+    def weakened(self, fraction: float) -> Self:
+        """The objective that ends a task when the guard keeps only `fraction` of its change.
+
+        The guard mixes the encoder's weights itself. This is for what `end_task` computes.
+        """
+        return self
+
 
 class TwoView(Objective):
     """An objective that brings two views' embeddings together, which CaSSLe and AugNeg can wrap.

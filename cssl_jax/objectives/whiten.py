@@ -1,7 +1,7 @@
 """Whitening by views: a linear map on a frozen encoder's features, in closed form."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -69,6 +69,9 @@ class Whiten(Objective):
         old = task.model.params[WHITENING]
         new = {name: value.astype(old[name].dtype) for name, value in solved.items()}
         return task.model.replace(params={**task.model.params, WHITENING: new}), task.state
+
+    def weakened(self, fraction: float) -> Self:
+        return dataclasses.replace(self, strength=fraction * self.strength)
 
     def solve(self, sums: dict[str, Any]) -> dict[str, np.ndarray]:
         """The map, as features = x · kernel + bias."""

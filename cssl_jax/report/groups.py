@@ -9,7 +9,7 @@ from typing import Any
 
 from cssl_jax.config import keys
 from cssl_jax.report import answer
-from cssl_jax.runs import provenance
+from cssl_jax.runs import provenance, standing
 from cssl_jax.runs.directory import Run
 from cssl_jax.system.formats import Evaluation
 
@@ -29,7 +29,8 @@ class Snapshot:
         self.tasks, self.stages = directory.tasks, directory.stages
         self.times = directory.encoder_names
         self.is_finished, self.results = directory.is_finished(), directory.results()
-        self.start = provenance.start(directory.files)
+        self.start, self.current = provenance.start(directory.files), standing.current(directory)
+        self.verdicts = [*directory.history.verdicts.values()]
 
     def answers(self) -> list[answer.Answer]:
         """By the run's own settings, and those on other data."""

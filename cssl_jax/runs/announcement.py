@@ -18,7 +18,21 @@ _COMPILING_SECONDS = 40
 _PROBING_SECONDS = 3  # For one encoder on one task.
 
 
-def training(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
+def announce(scorer: Scorer, plan: Plan, tasks: Sequence[Task], first: int, run_step: int) -> None:
+    """Of the stages from `first` on."""
+    run = scorer.run
+    stages = [i for i in range(first, len(run.stages)) if i not in run.history.skipped]
+    if stages:
+        steps = sum(run.steps[i] for i in stages) - (run_step - sum(run.steps[:first]))
+        _work(
+            plan, [np.concatenate([tasks[i].train for i in run.stages[s]]) for s in stages], steps
+        )
+        _duration(
+            scorer, plan, [tasks[i] for s in stages for i in run.stages[s]], len(stages), steps
+        )
+
+
+def _work(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
     """`images` are those of each stage that is to come, and `steps` what is left of them."""
     devices, batch_size = parallel.devices(), plan.train.batch_size
     objective = plan.applied_objective
@@ -35,9 +49,9 @@ def training(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
     checks.warn_of_recipe(plan, min(map(len, images)))
 
 
-def duration(scorer: Scorer, tasks: Sequence[Task], stages: int, steps: int) -> None:
+def _duration(scorer: Scorer, plan: Plan, tasks: Sequence[Task], stages: int, steps: int) -> None:
     """From the time of one batch's features. It is known where they are kept, as in `adapt`."""
-    plan, run = scorer.plan, scorer.run
+    run = scorer.run
     if plan.evaluation.pixels != "embed" or not run.has_encoder(None):
         return
     encoder, size = run.encoder(None).only("encoder"), plan.evaluation.batch_size
@@ -52,15 +66,15 @@ def duration(scorer: Scorer, tasks: Sequence[Task], stages: int, steps: int) -> 
     passes: float = scorer.cache.count_missing(encoder, seen)
     cost = 1.0  # Of a view in training, in forward passes.
     if objective.takes_gradient:
-        passes += stages * len(seen)
+        passes += len(seen) * min(stages, plan.evaluation.recent_tasks or stages)
+        passes += stages * len(plan.guard.path) * plan.guard.images * plan.guard.is_on
         passes += stages * len(trained) if plan.whitening_step else 0
         module = plan.train_step.encoder
         cost += 3 * (plan.optimizer.last_blocks(module) / len(module.blocks) or 1)
         cost += not plan.is_finetuning
     passes += steps * plan.train.batch_size * objective.views * cost
-    seconds = (
-        passes * per_image + _COMPILING_SECONDS + _PROBING_SECONDS * len(scored) * (stages + 1)
-    )
+    probes = len(scored) + stages * min(len(scored), plan.evaluation.recent_tasks or len(scored))
+    seconds = passes * per_image + _COMPILING_SECONDS + _PROBING_SECONDS * probes
     minutes = max(1, round(seconds / 60))
     words = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} min"
     log.info("It should take about %s, with the scores.", words)

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import logging
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -12,15 +14,19 @@ import numpy as np
 
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data import Dataset
+from cssl_jax.data.sources import deliveries
 from cssl_jax.errors import UserError
 from cssl_jax.models import ADAPTERS, MLP, Model
 from cssl_jax.models.weights import torch_names, weight_files
 from cssl_jax.runs import provenance
+from cssl_jax.runs.history import History
 from cssl_jax.runs.results import Results
-from cssl_jax.system import formats, hosts, locks, paths
+from cssl_jax.system import formats, hosts, locks, paths, storage
 from cssl_jax.system.formats import ENCODERS, HEADS, TaskRecord, weights_name
 from cssl_jax.system.shared_folder import SharedFolder
 from cssl_jax.training import checkpoints, metrics_log
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -32,7 +38,7 @@ def lock(path: Path) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Its config and its tasks are read once. Writing either gives another `Run`."""
+    """Its config, tasks and history are read once. New tasks or a new config give another `Run`."""
 
     path: Path
     plan: Plan
@@ -56,6 +62,7 @@ class Run:
     @classmethod
     def write(cls, path: Path, plan: Plan) -> Self:
         config, own = plan.to_dict(), plan.own_methods
+        config["data"]["new_images"] = "ask"  # An answer is for the images that were asked about.
         # Absolute, so that `evaluate` finds the data from any directory.
         for section in config["data"], config["evaluation"]["transfer"]:
             section["path"] = section["path"] and str(paths.absolute(section["path"]))
@@ -63,9 +70,27 @@ class Run:
         return cls(path, resolve(config, own))
 
     def with_tasks(self, dataset: Dataset, tasks: list[TaskRecord]) -> Self:
+        for i, task in enumerate(tasks if self.plan.scenario.is_open_ended else ()):
+            if not self.files.has(name := _members_name(task)) and np.any(dataset.domains == i):
+                lines = [
+                    f"{c} {label} {is_test:d}"
+                    for c, label, is_test in deliveries.members(dataset, i)
+                ]
+                self.files.write_json(name, {"images": lines})
         record = {"origin": dataset.origin, "classes": dataset.classes, "tasks": tasks}
         self.files.write_json(formats.TASKS, record)
         return dataclasses.replace(self)
+
+    def members(self, task: int) -> list[deliveries.Member]:
+        """The images of a stream's task, if they were stored."""
+        if not self.files.has(name := _members_name(self.tasks[task])):
+            return []
+        lines = (line.rsplit(" ", 2) for line in self.files.read_json(name)["images"])
+        return [deliveries.Member(content, int(n), is_test == "1") for content, n, is_test in lines]
+
+    @functools.cached_property
+    def history(self) -> History:
+        return History.read(self.files)
 
     @property
     def files(self) -> SharedFolder:
@@ -87,15 +112,16 @@ class Run:
     def stages(self) -> list[list[int]]:
         return self.plan.stages([task["held_out"] for task in self.tasks])
 
-    @property
+    @functools.cached_property
     def steps(self) -> list[int]:
         """Of each stage."""
         counts = (sum(self.tasks[i]["train_images"] for i in stage) for stage in self.stages)
-        return [self.plan.steps(count) for count in counts]
+        return [*map(Plan.steps, self.history.plans(self.plan, len(self.stages)), counts)]
 
     @property
     def trained_images(self) -> int:
-        return sum(self.tasks[i]["train_images"] for stage in self.stages for i in stage)
+        kept = (own for stage, own in enumerate(self.stages) if self.history.fraction(stage))
+        return sum(self.tasks[i]["train_images"] for own in kept for i in own)
 
     @property
     def origin(self) -> str:
@@ -117,6 +143,7 @@ class Run:
         """Whether starting again would lose training, or the scores of a run that has none."""
         saved = hosts.from_first(lambda: checkpoints.numbers(self.path / formats.CHECKPOINTS))
         trained = any(name.startswith("task-") for name in self.files.names(ENCODERS))
+        trained = trained or bool(self.history.rollbacks)
         return bool(saved) or trained or (not self.plan.train.epochs and self.has_encoder(None))
 
     def is_finished(self) -> bool:
@@ -126,7 +153,18 @@ class Run:
     def trained_stages(self) -> int:
         """Up to the last stored encoder. Earlier ones may have been deleted."""
         stored, tasks = self.files.names(ENCODERS), enumerate(self.encoder_tasks)
-        return max((n for n, task in tasks if weights_name(task) in stored), default=0)
+        count = max((n for n, task in tasks if weights_name(task) in stored), default=0)
+        rollback = self.history.unfinished_rollback
+        return min(count, rollback["kept"]) if rollback else count
+
+    def begun_stages(self) -> int:
+        """Their tasks and keys are fixed."""
+        begun = [*(at.task for at in self.positions()), *self.history.skipped]
+        return max(self.trained_stages(), 1 + max(begun, default=-1))
+
+    def rollback_command(self, kept: int) -> str:
+        to = self.encoder_tasks[kept] if kept else "start"
+        return f"cssl-jax rollback {shlex.quote(str(self.path))} --to={to}"
 
     def positions(self) -> list[checkpoints.Position]:
         found = hosts.from_first(lambda: checkpoints.positions(self.path / formats.CHECKPOINTS))
@@ -135,20 +173,26 @@ class Run:
     def curves(self) -> dict[str, dict[int, float]]:
         """Each logged metric, by the run's step."""
         found: dict[str, dict[int, float]] = {}
+        last = sum(self.steps)  # Later ones were rolled back.
         for row in hosts.from_first(lambda: metrics_log.read(self.path)):
-            for name in (name for name in row if name != "step"):
+            for name in (name for name in row if name != "step" and row["step"] <= last):
                 found.setdefault(name, {})[row["step"]] = row[name]
         return found
 
     def results(self) -> Results:
-        """Scores can be computed again from the encoders, so the file may have been deleted."""
-        has_file = self.files.has(formats.RESULTS)
-        results = Results(self.files.read_json(formats.RESULTS) if has_file else None)
+        """Scores can be computed again from the encoders, so the file may be gone or damaged."""
+        results = Results()
+        try:
+            if self.files.has(formats.RESULTS):
+                results = Results(self.files.read_json(formats.RESULTS))
+        except storage.DamagedError:
+            log.warning("%s is damaged. `train` scores the run again.", self.path / formats.RESULTS)
         results.set_tasks(self.tasks)
         return results
 
     def write_results(self, results: Results) -> None:
         self.files.remove(formats.REPORT)  # It shows the results so far.
+        results.set_history(self.history.verdicts, self.history.changes)
         self.files.write_json(formats.RESULTS, results.content)
 
     def has_encoder(self, task: int | None) -> bool:
@@ -161,9 +205,16 @@ class Run:
         encoder = weight_files.tensors_of(model)
         self.files.write(f"{ENCODERS}/{weights_name(task)}", weight_files.to_bytes(encoder))
 
-    def encoder(self, task: int | None, image_size: int | None = None) -> Model:
+    def write_turned_down(self, task: int, model: Model) -> None:
+        content = weight_files.to_bytes(weight_files.tensors_of(model))
+        self.files.write(f"{formats.TURNED_DOWN}/{weights_name(task)}", content)
+
+    def encoder(
+        self, task: int | None, image_size: int | None = None, folder: str = ENCODERS
+    ) -> Model:
+        """The one that was current after a task."""
         module = self.plan.encoder.build(image_size or self.plan.data.image_size)
-        return weight_files.encoder_from(module, self._tensors(ENCODERS, task))
+        return weight_files.encoder_from(module, self._tensors(folder, task))
 
     def attach(self, encoder: Model, task: int) -> tuple[Model, np.ndarray]:
         """Any of the run's encoders with one task's head and adapters, and the head's classes."""
@@ -181,3 +232,7 @@ class Run:
     def _tensors(self, folder: str, task: int | None) -> dict[str, np.ndarray]:
         name = f"{folder}/{weights_name(task)}"
         return weight_files.from_bytes(self.files.read(name), self.path / name)
+
+
+def _members_name(task: TaskRecord) -> str:
+    return f"{formats.MEMBERS}/{task['fingerprint']}.json"

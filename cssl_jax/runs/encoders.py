@@ -22,7 +22,7 @@ from cssl_jax.errors import UserError, some
 from cssl_jax.evaluation.features import finite
 from cssl_jax.models import Model
 from cssl_jax.runs.directory import Run
-from cssl_jax.system import console, paths
+from cssl_jax.system import console, formats, paths
 
 _BATCH_SIZE = 32
 
@@ -35,13 +35,15 @@ class StoredEncoder:
 
     @classmethod
     def choose(cls, path: str | os.PathLike, task: int | str | None) -> Self:
-        """The encoder after `task`, that at the "start", or by default the latest."""
+        """The encoder after `task`, that at the "start", or by default the current one."""
         run = Run.open(paths.locate(path))
-        stored = [each for each in run.encoder_tasks if run.has_encoder(each)]
+        stored = [*filter(run.has_encoder, run.encoder_tasks[: run.trained_stages() + 1])]
         if not stored:
             raise UserError(f"{run.path} has no encoder yet. Train it first.")
         if task is None:
-            return cls(run, stored[-1], stored[-1] != run.encoder_tasks[-1])
+            kept = run.encoder_tasks[run.history.last_kept(run.trained_stages()) + 1]
+            current = kept if kept in stored else stored[-1]
+            return cls(run, current, stored[-1] != run.encoder_tasks[-1])
         if task == "start" and None in stored:
             return cls(run, None, False)
         if task in stored:
@@ -58,18 +60,29 @@ class StoredEncoder:
     def about(self) -> str:
         """One line, with none of the user's text."""
         when = "before any training in this run" if self.task is None else f"after task {self.task}"
-        if self.is_provisional:
+        if self.is_turned_down:
+            when += ". The guard turned it down"
+        elif self.is_provisional:
             when += ". That is the latest so far: the run has not finished"
         return f"The encoder is {self.run.plan.encoder.name}, as it was {when}."
 
     @property
+    def is_turned_down(self) -> bool:
+        """Whether it is a candidate that never became current. One that diverged is not stored."""
+        verdict = self.run.history.verdicts.get(self.run.encoder_tasks.index(self.task) - 1)
+        return bool(
+            verdict and not verdict["fraction"] and verdict["cause"] in ("harm", "collapsed")
+        )
+
+    @property
     def has_adapters(self) -> bool:
-        return self.run.plan.has_adapters and self.task is not None
+        return self.run.plan.has_adapters and self.task is not None and not self.is_turned_down
 
     def model(self, adapters: bool = False) -> Model:
         if adapters and not self.has_adapters:
             raise UserError("Only a trained task of a glad run has adapters. Leave out --adapters.")
-        model = self.run.encoder(self.task)
+        folder = formats.TURNED_DOWN if self.is_turned_down else formats.ENCODERS
+        model = self.run.encoder(self.task, folder=folder)
         return self.run.attach(model, self.task)[0] if adapters and self.task is not None else model
 
 

@@ -1,13 +1,13 @@
 """The contents of `results.json`. docs/runs.md describes the format."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cssl_jax.evaluation import metrics
 from cssl_jax.evaluation.evaluator import Scores
 from cssl_jax.system import formats
-from cssl_jax.system.formats import Evaluation, TaskRecord
+from cssl_jax.system.formats import Evaluation, TaskRecord, Verdict
 
 UNTRAINED = -1  # In place of a row's index.
 
@@ -53,6 +53,12 @@ class Results:
             for untrained, trained in _tables(entry).values():
                 for line in untrained, *trained:
                     line[kept:] = [None] * (len(tasks) - kept)
+
+    def set_history(self, verdicts: Mapping[int, Verdict], changes: Mapping[int, Any]) -> None:
+        listed = [{"from_task": stage, "keys": keys} for stage, keys in changes.items()]
+        for key, values in ("verdicts", [*verdicts.values()]), ("changes", listed):
+            self.content.pop(key, None)
+            self.content |= {key: values} if values else {}
 
     def forget_from(self, row: int, stages: Sequence[Sequence[int]]) -> None:
         del self.content.get("features", {}).get("trained", [])[row:]

@@ -1,6 +1,7 @@
 """Whether a config and its data may start, resume or continue the run in a directory."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import numpy as np
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Dataset, Task
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.dataset import Deliveries
+from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.errors import UserError, some
+from cssl_jax.runs import rollback
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import agreeing
 from cssl_jax.system import formats, hosts, paths
@@ -35,8 +38,12 @@ def check(path: Path, plan: Plan) -> tuple[Plan, Run | None]:
         if plan.train.precision == "auto" and precision != run.plan.train.applied_precision:
             precision = run.plan.train.applied_precision
             log.info("The run goes on in %s, as it began.", precision)
-        _require_same_keys(run, plan := plan.completed_like(run.plan).with_precision(precision))
-        return plan, run
+        plan = plan.completed_like(run.plan).with_precision(precision)
+        if not keys.differences(run.history.latest(run.plan), plan):  # It knows of the changes.
+            first = {key: old for key, (old, _) in keys.differences(run.plan, plan).items()}
+            plan = keys.changed(plan, first)
+        _require_same_keys(run, plan)
+        return plan, rollback.settled(run)
     if hosts.from_first(path.is_file):
         raise UserError(f"{path} is a file. Give a directory as --workdir.")
     foreign = [name for name in SharedFolder(path).names("") if name in formats.RUN_CONTENTS]
@@ -52,8 +59,11 @@ def past(run: Run | None) -> Past:
     """The tasks that a run has begun, which any later ones must follow."""
     if not run:
         return Past()
-    begun = max([run.trained_stages(), *(at.task + 1 for at in run.positions())])
-    return Past([run.tasks[i]["name"] for stage in run.stages[:begun] for i in stage], run.classes)
+    begun, history = [i for stage in run.stages[: run.begun_stages()] for i in stage], run.history
+    members = {i: own for i in begun if (own := run.members(i))}
+    earlier = Deliveries(history.waiting, history.passed_over, history.declined)
+    undoing = None if run.plan.strategy.merges_tasks else run.rollback_command
+    return Past([run.tasks[i]["name"] for i in begun], run.classes, members, earlier, undoing)
 
 
 def prepare(path: Path, plan: Plan, data: Data) -> Run:
@@ -68,11 +78,16 @@ def prepare(path: Path, plan: Plan, data: Data) -> Run:
         else:
             _refuse(_difference(run.tasks, found), run, data.dataset)
         # The run's first evaluations keep their claim to the names `linear` and `knn`.
-        return Run.write(path, plan.with_evaluation(run.plan.evaluation))
-    for name in formats.RESULTS, *formats.OUTPUTS:
-        SharedFolder(path).remove(name)
-    run = Run.write(path, plan).with_tasks(data.dataset, found)
-    run.write_results(run.results())
+        run = Run.write(path, plan.with_evaluation(run.plan.evaluation))
+    else:
+        for name in formats.RESULTS, *formats.OUTPUTS:
+            SharedFolder(path).remove(name)
+        run = Run.write(path, plan).with_tasks(data.dataset, found)
+        run.write_results(run.results())
+    history, left = run.history, data.dataset.deliveries
+    history.waiting, history.passed_over = dict(left.waiting), dict(left.passed_over)
+    history.declined = list(left.declined)
+    history.write()
     return run
 
 
@@ -81,7 +96,11 @@ def own_data(run: Run, plan: Plan) -> Data:
 
     An open-ended run's task is empty where it is gone, or has changed before its training ended.
     """
-    dataset, tasks = plan.load_data(Past([task["name"] for task in run.tasks], run.classes))
+    every = {i: own for i in range(len(run.tasks)) if (own := run.members(i))}
+    known = Past([task["name"] for task in run.tasks], run.classes, every)
+    dataset, tasks = keys.changed(plan, {"data.new_images": "ignore"}).load_data(
+        known, quietly=True
+    )
     as_trained = plan.scenario.tasks(dataset, plan.seed, run.plan.evaluation.validation)
     found, fixed = _records(Data(dataset, as_trained)), None
     if plan.scenario.is_open_ended:
@@ -96,7 +115,10 @@ def own_data(run: Run, plan: Plan) -> Data:
 def _require_same_keys(run: Run, plan: Plan) -> None:
     if changed := keys.differences(run.plan, plan):
         lines = [f"  {key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items()]
-        remedy = "Use those settings to go on with it, or another --workdir for a new run."
+        remedy = (
+            "For a new run use another --workdir. To change this one from its next task on, use:\n"
+            f"  cssl-jax train --workdir={shlex.quote(str(run.path))} --config.KEY=VALUE"
+        )
         raise UserError("\n".join([f"{run.path} was trained with another config:", *lines, remedy]))
 
 
@@ -104,6 +126,8 @@ def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> 
     """The tasks that the run has begun are fixed. Those after them are taken as found."""
     stored, begun, saved = run.tasks, len(past(run).tasks), run.positions()
     ended = max([run.trained_stages(), *(at.task + at.ended for at in saved)])
+    while ended in run.history.skipped:
+        ended += 1
     trained = sum(map(len, run.stages[:ended]))
     _refuse(_renamed(stored[:begun], found), run, dataset)
     before, is_recognised = run.plan.data.path, any(t["train_images"] for t in found[:begun])
@@ -111,11 +135,10 @@ def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> 
         log.warning("The run was trained on %s, and goes on with %s.", before, plan.data.path)
     found = _with_the_gone(stored, found, trained)
     same = agreeing(stored, found)
-    remedy = "Restore that folder" + (", or remove it whole." if same < trained else ".")
-    if same >= trained and (not ended or any(at.ended and at.task == ended - 1 for at in saved)):
-        folder = run.path / formats.CHECKPOINTS
-        again = (folder / str(at.number) for at in saved if at.task >= ended)
-        remedy += f" To begin its task again, remove {some(again, 99)}."
+    again = min(same, run.trained_stages())
+    remedy = (
+        f"Restore that folder, or go back to before task {again}: {run.rollback_command(again)}"
+    )
     _refuse(_difference(stored[:begun], found[:begun]), run, dataset, remedy)
     if begun and len(found) > begun and plan.strategy.merges_tasks:
         remedy = "Use another --workdir for a new run."
@@ -125,7 +148,7 @@ def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> 
         results = run.results()
         results.set_tasks(found, same)
         run.write_results(results)
-        run.with_tasks(dataset, found)
+    run.with_tasks(dataset, found)
 
 
 def _refuse(difference: str | None, run: Run, dataset: Dataset, remedy: str = "") -> None:

@@ -93,7 +93,7 @@ class Scorer(contextlib.AbstractContextManager):
             for name in (name for name in short if row >= len(entries[name]["rows"])):
                 self.results.record(name, row, {}, self.run.stages)  # A row of nulls.
                 self.write()
-            if means:
+            if means and (not self._recent or row + self._recent >= len(self.run.stages)):
                 when = "Before training" if task is None else f"After task {task}"
                 words = ", ".join(f"{method} {mean:.1f}%" for method, mean in means.items())
                 log.info("%s: %s (mean over the scored tasks)", when, words)
@@ -107,6 +107,11 @@ class Scorer(contextlib.AbstractContextManager):
         lines = {name: entries[name]["accuracy"][row : row + 1] for name in self.names.values()}
         means = {name: metrics.mean(line[0]) for name, line in lines.items() if line}
         return {f"accuracy/{name}": mean for name, mean in means.items() if mean is not None}
+
+    @property
+    def _recent(self) -> int:
+        evaluation = self.plan.evaluation
+        return 0 if evaluation.transfer or evaluation.tasks else evaluation.recent_tasks
 
     def _rows(self) -> list[int]:
         evaluation, rows = self.plan.evaluation, list(range(UNTRAINED, len(self.run.stages)))
@@ -125,6 +130,10 @@ class Scorer(contextlib.AbstractContextManager):
             wanted = {i for i in wanted if self._row_of(i) <= row}
         elif chosen := self.results.evaluations[name]["settings"]["tasks"]:
             wanted = wanted & set(chosen)
+        if self._recent and row != UNTRAINED:
+            wanted = wanted & {
+                i for own in self.run.stages[: row + 1][-self._recent :] for i in own
+            }
         return wanted - self.results.scored(name, row)
 
     @functools.cached_property
@@ -245,9 +254,7 @@ class Scorer(contextlib.AbstractContextManager):
 def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:
     """The other data set as a single task, prepared for the encoder as its own data were."""
     transfer = plan.evaluation.transfer
-    data = dataclasses.replace(data, name=transfer.name or "folder", path=transfer.path)
-    usual = DataSettings.test_fraction  # These choices were about the run's own folders.
-    data = dataclasses.replace(data, labels="auto", test_split="", test_fraction=usual)
+    data = data.for_other_images(transfer.name or "folder", transfer.path)
     if data.name in readers.TIGHTLY_CROPPED:
         data = dataclasses.replace(data, canvas_scale=1.0, test_crop=1.0)
     domains = [transfer.domain] if transfer.domain else []

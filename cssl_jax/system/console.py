@@ -71,6 +71,9 @@ class ProgressBar:
         if not self._delay:
             self._bar.start()
 
+    def skip(self, steps: int) -> None:
+        self._done, self._start = self._done + steps, self._start + steps
+
     def advance(self) -> None:
         now, self._done = time.monotonic(), self._done + 1
         if (timed := self._done - self._start - 1) <= 0:

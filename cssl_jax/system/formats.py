@@ -10,7 +10,8 @@ VERSION = 1
 CONFIG, TASKS, RESULTS = "config.json", "tasks.json", "results.json"
 PROVENANCE, METRICS, REPORT = "provenance.json", "metrics.jsonl", "report.html"
 ENCODERS, HEADS, CHECKPOINTS, TENSORBOARD = "encoders", "heads", "checkpoints", "tensorboard"
-OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT)
+HISTORY, MEMBERS, TURNED_DOWN, SET_ASIDE = "history.json", "members", "turned-down", "set-aside"
+OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT, HISTORY, MEMBERS, TURNED_DOWN)
 RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"
 WHITENING = "whitening"  # The map's part in a model, and its layer in a stored encoder.
@@ -18,6 +19,7 @@ WHITENING = "whitening"  # The map's part in a model, and its layer in a stored 
 # In a checkpoint: Orbax's item, and JSON with its place in the run and its `files`' checksums.
 STATE, POSITION = "state", "position/metadata"
 POSITION_KEYS = ("task", "run_step", "ended")
+HISTORY_KEYS = ("verdicts", "changes", "skipped", "rollbacks", "waiting", "passed_over", "declined")
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
 
 # A checkpoint's array is named by its path in the state, as in `model.params.encoder.conv1.kernel`.
@@ -54,6 +56,47 @@ class StartRecord(TypedDict):
     revision: str | None  # On Hugging Face.
     sha256: str
     network: str  # Its place in a file that wraps it.
+
+
+class Comparison(TypedDict):
+    """k-NN accuracies on one of the guard's sets."""
+
+    name: str
+    images: int
+    start: float
+    current: float
+    candidate: float
+    harmed: list[str]  # Against `current`, `start`, both or neither.
+    too_small: bool
+
+
+class Drift(TypedDict):
+    """What has changed since the start on a fixed set of images. Each pair is [start, now]."""
+
+    name: str
+    images: int
+    neighbours: float
+    spread: list[float]
+    effective_rank: list[float]
+
+
+class Verdict(TypedDict):
+    """In `history.json`, and copied to `results.json`."""
+
+    task: int
+    outcome: str
+    fraction: float
+    cause: str | None
+    words: str
+    sets: list[Comparison]
+    drift: Drift | None
+
+
+class Rollback(TypedDict):
+    kept: int  # Stages.
+    fingerprints: list[str]  # Of those that were set aside.
+    time: str
+    is_done: bool
 
 
 class Evaluation(TypedDict):

@@ -24,9 +24,14 @@ _MISSED_RENEWALS = 3
 
 @contextlib.contextmanager
 def lock(directory: Path) -> Iterator[None]:
-    """The system's lock, which ends with its process. Where there is none, a lease."""
+    """The system's lock, which ends with its process. Where there is none, a lease.
+
+    A process that cannot write can do no harm, and needs neither.
+    """
     with contextlib.ExitStack() as held:
-        if paths.is_remote(directory) or not _try_file_lock(directory, held):
+        is_local = not paths.is_remote(directory)
+        is_read_only = is_local and directory.exists() and not os.access(directory, os.W_OK)
+        if not is_read_only and not (is_local and _try_file_lock(directory, held)):
             held.enter_context(_lease(directory))
         yield
 

@@ -29,8 +29,14 @@ class SharedFolder:
     def remove(self, name: str) -> None:
         hosts.from_first(lambda: storage.remove(self.path / name))
 
+    def move(self, name: str, to: str) -> None:
+        hosts.from_first(lambda: storage.move(self.path / name, self.path / to))
+
     def read_json(self, name: str) -> dict[str, Any]:
         return storage.from_json(self.read(name), self.path / name)
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        self.write(name, storage.to_json(content))
+        """Only if it changes, so that a finished run may lie on a read-only disk."""
+        text, file = storage.to_json(content), self.path / name
+        if not hosts.from_first(lambda: file.exists() and file.read_bytes() == text):
+            self.write(name, text)

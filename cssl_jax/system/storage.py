@@ -68,6 +68,19 @@ def remove(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
+def move(source: Path, target: Path) -> None:
+    """A file or a folder. If it is cut short in a bucket, calling it again finishes it."""
+    if not paths.is_remote(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+    elif source.is_dir():
+        for name in names(source):
+            move(source / name, target / name)
+    else:
+        write_bytes(target, source.read_bytes())
+        source.unlink()
+
+
 def to_json(content: dict[str, Any]) -> bytes:
     text = json.dumps({"format_version": formats.VERSION, **content}, indent=1, allow_nan=False)
     return f"{text}\n".encode()

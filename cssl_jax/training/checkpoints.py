@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import io
+import itertools
 import logging
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as policies
 
-from cssl_jax.errors import ANEW, UserError, first_line, some
+from cssl_jax.errors import ANEW, DivergedError, UserError, first_line, some
 from cssl_jax.fields import Count, Positive
 from cssl_jax.system import formats, hosts, paths, storage
 from cssl_jax.training.state import Arrays, by_name
@@ -31,6 +32,7 @@ class CheckpointSettings:
     every_steps: Count = 1000
     every_minutes: Positive = 5.0
     keep: Count = 2
+    keep_tasks: Count = 3  # The ends of so many tasks stay besides, to go back to.
 
 
 class Position(NamedTuple):
@@ -45,12 +47,8 @@ class Position(NamedTuple):
 
 
 class Checkpoints(contextlib.AbstractContextManager):
-    """With `keep_task_end`, the last task's end stays until the next, besides `settings.keep`."""
-
-    def __init__(
-        self, directory: Path, settings: CheckpointSettings, keep_task_end: bool = False
-    ) -> None:
-        self.directory, self.settings, self._keep_task_end = directory, settings, keep_task_end
+    def __init__(self, directory: Path, settings: CheckpointSettings) -> None:
+        self.directory, self.settings = directory, settings
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._underway: concurrent.futures.Future | None = None
         self._last_time = time.monotonic()
@@ -75,21 +73,25 @@ class Checkpoints(contextlib.AbstractContextManager):
         underway, self._underway = self._underway, None
         hosts.from_first(lambda: underway and underway.result())
 
-    def latest(self) -> tuple[Position, Arrays] | None:
-        """The newest checkpoint that is whole. Damaged ones after it are removed."""
-        if (found := hosts.from_first(self._newest_whole)) is None:
-            return None
-        position = Position(*found)
+    def latest(self, ended_before: int | None = None) -> Position | None:
+        """The newest that is whole, or the newest end of a task before that one.
+
+        Damaged ones on the way are set aside.
+        """
+        self.wait()
+        found = hosts.from_first(lambda: self._newest_whole(ended_before))
+        return None if found is None else Position(*found)
+
+    def read(self, position: Position) -> Arrays:
         if not hosts.are_several():
-            return position, self._read(position)
-        packed = hosts.from_first(lambda: _packed(self._read(position)))
-        return position, dict(np.load(io.BytesIO(packed)))
+            return self._read(position)
+        return dict(np.load(io.BytesIO(hosts.from_first(lambda: _packed(self._read(position))))))
 
     def _start(self, state: Any, position: Position) -> None:
         # Copies, since the next step reuses the state's memory.
         arrays = {name: np.array(leaf) for name, leaf in by_name(state)}
         if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-            raise UserError(
+            raise DivergedError(
                 f"Training diverged: {some(broken, 2)} is not finite at step {position.run_step} "
                 "of the run, and is not saved.\nTry a lower optimizer.learning_rate.\n" + ANEW
             )
@@ -97,7 +99,7 @@ class Checkpoints(contextlib.AbstractContextManager):
 
     def _write(self, arrays: Arrays, position: Position) -> None:
         ends = [at.number for at in (*positions(self.directory), position) if at.ended]
-        keep, also = self.settings.keep, ends[-1:] if self._keep_task_end else []
+        keep, also = self.settings.keep, ends[-self.settings.keep_tasks :]
         state = _StateHandler(position)
         items = ocp.args.Composite(**{formats.STATE: ocp.args.PyTreeSave(arrays)})
         try:
@@ -117,24 +119,18 @@ class Checkpoints(contextlib.AbstractContextManager):
                 f"checkpoints are intact. {remedy}, the same command goes on from the last of them."
             ) from error
 
-    def _newest_whole(self) -> Position | None:
-        damaged: dict[Path, str] = {}
+    def _newest_whole(self, ended_before: int | None) -> Position | None:
         for number in reversed(numbers(self.directory)):
-            position, sums = _record(folder := self.directory / str(number))
-            wrong = (name for name in sums if storage.checksum(folder / name) != sums[name])
-            if fault := next(wrong, None) if position else formats.POSITION:
-                damaged[folder] = fault
+            at, sums = _record(folder := self.directory / str(number))
+            if at and ended_before is not None and not (at.ended and at.task < ended_before):
                 continue
-            for each, fault in damaged.items():
-                log.warning("%s is damaged (%s), so the run goes on from %s.", each, fault, folder)
-                storage.remove(each)
-            return position
-        if damaged:
-            raise UserError(
-                f"Every checkpoint is damaged: {some(f / n for f, n in damaged.items())}.\n"
-                "Restore one from a copy, or start a new run with encoder.init_from set to one of "
-                "this run's encoders."
-            )
+            wrong = (name for name in sums if storage.checksum(folder / name) != sums[name])
+            if not (fault := next(wrong, None) if at else formats.POSITION):
+                return at
+            aside = self.directory.parent / formats.SET_ASIDE
+            places = (aside / f"damaged-{n}" for n in itertools.count(1))
+            storage.move(folder, place := next(each for each in places if not each.exists()))
+            log.warning("%s is damaged (%s), and has been moved to %s.", folder, fault, place)
         return None
 
     def _read(self, position: Position) -> Arrays:

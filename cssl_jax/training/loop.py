@@ -92,15 +92,21 @@ class Trainer:
         with contextlib.closing(self._batches(state, images, steps)) as batches:
             state = self._steps(state, batches)
         if int(state.step) < steps.stop:
-            self._save_and_wait(state, ended=False)
+            self.save(state, ended=False)
             raise signals.Interrupted
         return state
 
     def end(self, state: TrainState, images: np.ndarray) -> TrainState:
         one_epoch = range(int(state.steps_per_epoch))
-        ended = self.train_step.end_task(state, lambda: self._batches(state, images, one_epoch))
-        self._save_and_wait(ended, ended=True)
-        return ended
+        return self.train_step.end_task(state, lambda: self._batches(state, images, one_epoch))
+
+    def save(self, state: TrainState, ended: bool) -> None:
+        """Returns once the checkpoint is whole."""
+        assert self.checkpoints
+        self._save(state, ended)
+        self.checkpoints.wait()
+        stop = self._stop  # A signal to any host in the meantime stops them all.
+        stop.number = int(np.asarray(self._vote([stop.number, 0]))[0]) or stop.number
 
     def fit(self, step: TrainStep, encoder: Model, images: np.ndarray, seed: int) -> Model:
         """What another `step` makes of the encoder in one task, with nothing saved or logged."""
@@ -157,10 +163,3 @@ class Trainer:
         assert self.checkpoints
         self.monitor.flush()
         self.checkpoints.save(state, Position(int(state.task), self.monitor.run_step, ended))
-
-    def _save_and_wait(self, state: TrainState, ended: bool) -> None:
-        assert self.checkpoints
-        self._save(state, ended)
-        self.checkpoints.wait()
-        stop = self._stop  # A signal to any host in the meantime stops them all.
-        stop.number = int(np.asarray(self._vote([stop.number, 0]))[0]) or stop.number

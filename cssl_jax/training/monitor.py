@@ -11,7 +11,7 @@ from typing import TypeVar
 import jax
 from jax import Array
 
-from cssl_jax.errors import ANEW, UserError
+from cssl_jax.errors import ANEW, DivergedError
 from cssl_jax.system import console, formats, hosts
 from cssl_jax.training.metrics_log import MetricsLog
 
@@ -43,6 +43,10 @@ class Monitor(contextlib.AbstractContextManager):
     def advance(self) -> None:
         self.run_step += 1
         self._bar.advance()
+
+    def skip_to(self, run_step: int) -> None:
+        self._bar.skip(run_step - self.run_step)
+        self.run_step = run_step
 
     def timed(self, batches: Iterable[T], batch_size: int, profile_steps: int) -> Iterator[T]:
         """The batches, counted for the throughput. The profiler traces `profile_steps` of them."""
@@ -99,7 +103,7 @@ class DivergenceCheck:
                 # A term is the cause of a broken sum, and usually of a broken gradient.
                 name = next((each for each in broken if each.startswith("loss/")), broken[0])
                 clip = ", or optimizer.clip_norm=5" if self._rate_key == "optimizer" else ""
-                raise UserError(
+                raise DivergedError(
                     f"Training diverged: {name} is {values[name]} {when}. Nothing from then on is "
                     f"saved.\nTry again with a lower {self._rate_key}.learning_rate or a lower "
                     f"weight of that term{clip}.\n{ANEW}"

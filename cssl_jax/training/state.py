@@ -1,7 +1,7 @@
 """The training state, and its arrays by the names that a checkpoint has for them."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,19 @@ class TrainState(struct.PyTreeNode):
     def key(self, purpose: int) -> Array:
         task_key = jax.random.fold_in(jax.random.key(self.seed), self.task)
         return jax.random.fold_in(jax.random.fold_in(task_key, self.step), purpose)
+
+    def pulled_back(self, to: Model, fraction: float) -> Self:
+        """As `Model.pulled_back`, also for a momentum network, which would undo it otherwise."""
+
+        def is_network(node: Any) -> bool:
+            return isinstance(node, Model) and "encoder" in node.params
+
+        model, objective = jax.tree.map(
+            lambda node: node.pulled_back(to, fraction) if is_network(node) else node,
+            (self.model, self.objective),
+            is_leaf=is_network,
+        )
+        return self.replace(model=model, objective=objective)
 
 
 def by_name(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

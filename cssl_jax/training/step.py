@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -85,14 +85,22 @@ class TrainStep:
 
         return self._end_task(state, gradients)
 
+    def pass_over(self, state: TrainState, index: int, classes: Sequence[int]) -> TrainState:
+        """The state after a task of no steps, whose hooks have left the encoder as it was."""
+        begun = self.begin_task(state, index, 1, 1, classes)
+        ended = self._end_task(begun, lambda own: iter([optax.tree.zeros_like(own.model.params)]))
+        return ended.replace(model=ended.model.pulled_back(state.model, 0))
+
+    def weakened(self, fraction: float) -> Self:
+        """For ending a task of which the guard keeps only a fraction."""
+        return dataclasses.replace(self, objective=self.objective.weakened(fraction))
+
     def state_like(self, classes: Sequence[Sequence[int]], ended: bool) -> TrainState:
         """A state to restore into, as it is in or after the last of the tasks with `classes`."""
         state = self.init(0)
-        for index, own in enumerate(classes):
-            state = self.begin_task(state, index, 1, 1, own)
-            if index < len(classes) - 1 or ended:
-                state = self._end_task(state, lambda state: iter([state.model.params]))
-        return state
+        for index, own in enumerate(classes[: len(classes) - (not ended)]):
+            state = self.pass_over(state, index, own)
+        return state if ended else self.begin_task(state, len(classes) - 1, 1, 1, classes[-1])
 
     @functools.cached_property
     def compiled(self) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, Array]]]:

@@ -13,7 +13,7 @@ from cssl_jax.data.dataset import DataSettings
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.scenarios import Scenario
 from cssl_jax.data.sources import readers
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.errors import UserError
 
 AUTO, STREAM = Scenario("auto", num_tasks=0), Scenario("stream")

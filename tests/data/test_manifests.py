@@ -2,7 +2,7 @@ import pytest
 from pictures import listed, numbered, read, told, write
 
 from cssl_jax.data.scenarios import Scenario
-from cssl_jax.data.sources.streams import Past
+from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.errors import UserError
 
 TEXT = "path,label,split\nx/1.png,cat,train\nx/é.png,café,train\nx/3.png,cat,test\nx/4.png,,\n"

@@ -7,30 +7,14 @@ import numpy as np
 import pytest
 import scipy.spatial
 import tiny
-from PIL import Image
 from safetensors.numpy import load_file
 from stored_runs import knn_accuracy
+from streams import DAYS, STREAM, arrive
 from tiny import OFTEN, interrupt
 
 from cssl_jax.config.run_names import run_name
 from cssl_jax.evaluation import features
 from cssl_jax.training.monitor import Monitor
-
-STREAM = {"scenario.kind": "stream", "evaluation.scope": "per_task"}
-# day10 sorts last, and brings a class that sorts first.
-DAYS = {"day1": ("cat", "dog"), "day2": ("dog", "eel"), "day10": ("ant", "cat")}
-
-
-def arrive(inbox, *days, labelled=True):
-    for day in days:
-        rng = np.random.default_rng(list(day.encode()))
-        for name in DAYS.get(day, ("cat", "dog")):
-            folder = inbox / day / (name if labelled else "")
-            folder.mkdir(parents=True, exist_ok=True)
-            for i in range(10):
-                pixels = rng.normal(2 * ord(name[0]) - 80, 40, (9, 11, 3)).clip(0, 255)
-                Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{name}{i}.png")
-    return inbox
 
 
 @pytest.fixture
@@ -80,23 +64,6 @@ def test_a_later_task_trains_as_if_all_had_come_at_once(methods, changes, comman
     command("evaluate", tmp_path / "b", "--config.evaluation.knn_neighbors=3")
 
 
-def test_other_changes_to_a_stream_are_refused(two_days, refused):
-    inbox, run, flags = two_days
-    before, clean = tiny.contents(run), shutil.copytree(inbox, inbox.with_name("clean"))
-    cat = inbox / "day1/cat"
-    for change, words in (
-        (lambda: (cat / "cat0.png").unlink(), "task 0 had 16 training"),
-        (lambda: shutil.copy(cat / "cat1.png", cat / "cat2.png"), "task 0 has other images"),
-        (lambda: (inbox / "day1").rename(inbox / "day3"), "day3 is the task day1, renamed"),
-        (lambda: arrive(inbox, "day0"), "day0 sorts before day2"),
-    ):
-        change()
-        assert words in refused(*flags)
-        assert tiny.contents(run) == before
-        shutil.rmtree(inbox)
-        shutil.copytree(clean, inbox)
-
-
 def test_a_task_that_changed_while_it_was_trained_can_begin_again(
     two_days, command, refused, monkeypatch
 ):
@@ -109,8 +76,8 @@ def test_a_task_that_changed_while_it_was_trained_can_begin_again(
         shutil.rmtree(inbox / gone)
     (inbox / "day10/ant/ant0.png").unlink()
     command("evaluate", run)
-    assert f"begin its task again, remove {run}/checkpoints/13." in refused(*flags)
-    shutil.rmtree(run / "checkpoints/13")
+    advice = refused(*flags).partition("go back to before task 2: cssl-jax ")[2]
+    command(*advice.split())
     assert "Task 3 is not scored" in command(*flags)
     results = tiny.results(run)
     assert [task["train_images"] for task in results["tasks"]] == [16, 16, 15, 8]

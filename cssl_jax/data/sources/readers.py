@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cssl_jax.data.class_lists import CMC_CLASSES
 from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.sources import domain_lists, folders, manifests, streams
+from cssl_jax.data.sources import deliveries, domain_lists, folders, manifests, streams
 from cssl_jax.data.sources.public import digits, tfds_prepare, tfds_records, torchvision_files
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, some
@@ -24,12 +24,13 @@ _CLASS_COUNTS = {"cifar10": 10, "cifar100": 100, "stl10": 10, "imagenet": 1000, 
 def load(
     settings: DataSettings,
     domains: Sequence[str] = (),
-    past: streams.Past | None = None,
+    past: deliveries.Past | None = None,
     key: str = "data.path",
+    quietly: bool = False,
 ) -> Dataset:
     """As `read`, and tells the user how the data were read and what is left out."""
     dataset = read(settings, domains, past, key)
-    for note in dataset.notes:
+    for note in () if quietly else dataset.notes:
         log.info("%s", note)
     if faults := dataset.faults:
         counted = f"{len(faults):,} of {len(faults) + len(dataset.labels):,} images cannot be read"
@@ -44,7 +45,7 @@ def load(
 def read(
     settings: DataSettings,
     domains: Sequence[str] = (),
-    past: streams.Past | None = None,
+    past: deliveries.Past | None = None,
     key: str = "data.path",
 ) -> Dataset:
     """The data set, with all its domains or only `domains`. `key` names the path in messages.
@@ -61,7 +62,7 @@ def read(
             )
         dataset = digits.read()
     elif settings.path:
-        dataset = _from_path(settings, domains, past is not None, key)
+        dataset = _from_path(settings, domains, past, key)
     elif name == "folder":
         raise UserError(f"This config needs your images.\n{_remedy(name, key)}")
     else:
@@ -80,7 +81,9 @@ def read(
                 f"scenario.kind is stream, but {dataset.origin} has no tasks.\n"
                 "A stream is a folder for each task, or a manifest with the column task."
             )
-        return streams.continued(dataset, past)
+        is_listed = manifests.is_manifest(settings.path)  # So its small tasks are not half copied.
+        settings = dataclasses.replace(settings, min_images=0) if is_listed else settings
+        return deliveries.continued(dataset, past, settings)
     if name == "imagenet100":
         dataset = _as_imagenet100(dataset)
     if len(dataset.classes) != _CLASS_COUNTS.get(name, len(dataset.classes)):
@@ -92,7 +95,9 @@ def read(
     return dataset
 
 
-def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key: str) -> Dataset:
+def _from_path(
+    settings: DataSettings, domains: Sequence[str], past: deliveries.Past | None, key: str
+) -> Dataset:
     name, root = settings.name, paths.locate(settings.path)
     if manifests.is_manifest(root.name) and root.is_file():
         return manifests.read(root, settings)
@@ -108,11 +113,11 @@ def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key
     prepared = [tfds_records.find(each, root) for each in _tfds_names(name, domains)]
     if all(prepared) and not has_split:
         return _read_tfds([folder for folder in prepared if folder], settings, domains)
-    for level in [top] if stream else folders.levels(top, settings):
+    for level in [top] if past else folders.levels(top, settings):
         if domain_lists.domains_in(level.path) and not folders.train_folder(level, settings):
             return domain_lists.read(level.path, settings, domains)
-    if stream:
-        return streams.read(top, settings)
+    if past:
+        return streams.read(top, settings, past.seen)
     if not (top.has_images if name == "folder" else has_split):
         held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
         raise UserError(

@@ -3,73 +3,72 @@
 import bisect
 import collections
 import dataclasses
+import fnmatch
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, digest
-from cssl_jax.data.sources import folders
-from cssl_jax.data.sources.listing import natural
+from cssl_jax.data.dataset import Dataset, DataSettings, Deliveries, digest
+from cssl_jax.data.sources import folders, walking
+from cssl_jax.data.sources.listing import composed
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, some
 
-_NO_TASK = "No image that can be read is there, so it adds no task."
+# What browsers and copying tools call a file until it is whole. The last is rsync's.
+_ARRIVING = re.compile(
+    r".*\.(part|partial|filepart|crdownload|download|tmp|aria2)|(.*/)?\.[^/]+\.\w{3,4}\.\w{6}",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Past:
-    """What a run has fixed: the tasks that it has begun, and the indices of its classes."""
+def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dataset:
+    """Each folder as a domain. It is read on its own, so its split depends on no other.
 
-    tasks: Sequence[str] = ()
-    classes: Sequence[str] = ()
+    How the folders in `seen` are read is not told again.
+    """
 
+    def is_wanted(name: str) -> bool:
+        return not any(name == p or fnmatch.fnmatchcase(name, p) for p in settings.ignore)
 
-def read(top: Folder, settings: DataSettings) -> Dataset:
-    """Each folder as a domain. It is read on its own, so its split depends on no other."""
-    train = folders.train_folder(top, settings)
-    if train or top.images():
-        held = train.prefix if train else f"images of no task ({some(top.images(), 3)})"
+    train, loose = folders.train_folder(top, settings), [*filter(is_wanted, top.images())]
+    if (train and is_wanted(train.name)) or loose:
+        held = train.prefix if train else f"images of no task ({some(loose, 3)})"
         raise UserError(
             f"{top.path} holds {held}, but a stream has only a folder for each task.\n"
             "Move them into a task's folder, or use --config=adapt or configs/folder.py."
         )
-    parts, told = {}, collections.defaultdict(list)
+    files = (file for file in top.files() if is_wanted(file) and not walking.is_image(file))
+    passed_over = {composed(file): _no_folder(top, file) for file in files}
+    parts, waiting, told, ignored = {}, {}, collections.defaultdict(list), top.others(deep=False)
     for name, folder in folders.by_name(top.folders()).items():
-        if folder.has_images:
+        if not is_wanted(name):
+            passed_over[name] = "data.ignore names it."
+            continue
+        ignored += (others := folder.others())
+        if arriving := [*filter(_ARRIVING.fullmatch, others)]:
+            waiting[name] = f"It is still arriving. If it is not, remove {some(arriving, 3)}."
+        if folder.has_images and (name in seen or not arriving):
             parts[name] = folders.read(folder.as_root(), settings, is_task=True)
-        has_images = name in parts and len(parts[name].labels)
-        for note in parts[name].notes if has_images else [_NO_TASK]:
-            told[note].append(name)
+        if name not in parts or not len(parts[name].labels):
+            waiting.setdefault(name, "No image that can be read is there.")
+        elif name not in seen:
+            for note in parts[name].notes:
+                told[note].append(name)
+    notes = [f"{some(tasks, 3)}: {note}" for note, tasks in told.items()]
     return dataclasses.replace(
         _joined(list(parts.values()), f"the task folders of {top.path}", list(parts)),
-        notes=tuple(f"{some(tasks, 3)}: {note}" for note, tasks in told.items()),
-        ignored=tuple(top.others()),
+        notes=tuple(notes),
+        ignored=tuple(ignored),
+        deliveries=Deliveries(waiting, passed_over),
     )
 
 
-def continued(dataset: Dataset, past: Past) -> Dataset:
-    """With the past's tasks first, empty where they are gone, and new classes after the past's."""
-    assert dataset.domains is not None
-    filled, own = np.unique(dataset.domains, return_inverse=True)
-    present = [dataset.domain_names[i] for i in filled]
-    new = [name for name in present if name not in past.tasks]
-    if past.tasks and (early := [n for n in new if natural(n) < natural(past.tasks[-1])]):
-        raise UserError(
-            f"The new task {early[0]} sorts before {past.tasks[-1]}, which the run has reached.\n"
-            "Tasks are trained in the order of their names. Rename it so that it sorts last."
-        )
-    names = [*past.tasks, *new]
-    if not names:
-        fault = f"\n{dataset.faults[0]}" if dataset.faults else ""
-        raise UserError(
-            f"There are no usable images in {dataset.origin}. Add a folder for each task.{fault}"
-        )
-    domains = np.array([names.index(name) for name in present], np.int32)[own]
-    in_order = dataset.labels[np.lexsort((dataset.labels, domains))].tolist()
-    met = (dataset.classes[label] for label in dict.fromkeys(in_order) if label != UNLABELLED)
-    relabelled = dataset.relabelled(list(dict.fromkeys([*past.classes, *met])))
-    return dataclasses.replace(relabelled, domain_names=tuple(names), domains=domains)
+def _no_folder(top: Folder, name: str) -> str:
+    if not (top.path / name).exists():
+        return "It is a link that leads nowhere."
+    return "It is a file, and a task is a folder. If it is an archive, unpack it."
 
 
 def _joined(parts: Sequence[Dataset], origin: str, names: Sequence[str]) -> Dataset:

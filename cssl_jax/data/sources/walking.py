@@ -48,12 +48,12 @@ class Folder:
                 found += self._folders[name].files(deep)
         return found
 
-    def others(self) -> list[str]:
-        """All that is no image, at any depth. A hidden folder counts as one."""
+    def others(self, deep: bool = True) -> list[str]:
+        """All that is no image. A hidden folder counts as one."""
         found = []
         for name, _ in self._entries:
             if name in self._folders:
-                found += self._folders[name].others()
+                found += self._folders[name].others() if deep else []
             elif _is_hidden(name) or not is_image(name):
                 found.append(self.prefix + name)
         return found

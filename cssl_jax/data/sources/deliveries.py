@@ -1,0 +1,176 @@
+"""Which of a stream's images are the tasks that a run has begun, and which are new ones.
+
+A task is known by its images' content, so its folder may be renamed, moved or copied.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, Deliveries
+from cssl_jax.data.sources.listing import natural
+from cssl_jax.errors import NothingYetError, UserError, some
+
+
+class Member(NamedTuple):
+    """One of a task's images."""
+
+    content: str
+    label: int
+    is_test: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """What a run has fixed: the tasks that it has begun, and the indices of its classes."""
+
+    tasks: Sequence[str] = ()
+    classes: Sequence[str] = ()
+    # By task. The first release stored none, so its tasks are the folders of their names.
+    members: Mapping[int, Sequence[Member]] = dataclasses.field(default_factory=dict)
+    earlier: Deliveries = dataclasses.field(default_factory=Deliveries)  # At the last start.
+    undoing: Callable[[int], str] | None = None  # The command that goes back to before a task.
+
+    @property
+    def seen(self) -> Collection[str]:
+        return {*self.tasks, *self.earlier.passed_over}
+
+
+def members(dataset: Dataset, task: int) -> list[Member]:
+    own = np.flatnonzero(dataset.domains == task).tolist()
+    return [
+        Member(dataset.identify(i), int(dataset.labels[i]), bool(dataset.is_test[i])) for i in own
+    ]
+
+
+def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
+    """With the past's tasks first, empty where they are gone, and new classes after the past's."""
+    assert dataset.domains is not None
+    contents = [*map(dataset.identify, range(len(dataset.labels)))]
+    folders = {n: np.flatnonzero(dataset.domains == i) for i, n in enumerate(dataset.domain_names)}
+    folders = {name: own for name, own in folders.items() if len(own)}
+    places, tasks, notes = {content: i for i, content in enumerate(contents)}, [], []
+    for task, name in enumerate(past.tasks):
+        if task not in past.members:
+            tasks.append(folders.pop(name, np.zeros(0, int)))
+            continue
+        found = [places[each.content] for each in past.members[task] if each.content in places]
+        tasks.append(np.array(found if len(found) == len(past.members[task]) else [], int))
+        if name in folders and not len(tasks[-1]):
+            notes.append(f"{name} has lost images since it was task {task}, so is scored no more.")
+    owners = {each.content: task for task, own in past.members.items() for each in own}
+    owners |= {contents[i]: task for task, own in enumerate(tasks) for i in own}
+    new, deliveries = _new_tasks(dataset, past, settings, folders, contents, owners)
+    notes += _told(deliveries, past.earlier)
+    if not (names := [*past.tasks, *new]):
+        fault = f"\n{dataset.faults[0]}" if dataset.faults else ""
+        if any(name in folders or "arriving" in why for name, why in deliveries.waiting.items()):
+            raise NothingYetError("\n".join([*notes, "No task is ready yet."]))
+        problem = f"There are no usable images in {dataset.origin}. Add a folder for each task."
+        raise UserError("\n".join([problem, *notes[:3]]) + fault)
+
+    tasks += new.values()
+    domains = np.repeat(np.arange(len(names), dtype=np.int32), [len(own) for own in tasks])
+    dataset = dataset.subset(np.concatenate(tasks))
+    by_folder = ~np.isin(domains, [*past.members])
+    in_order = dataset.labels[by_folder][
+        np.lexsort((dataset.labels[by_folder], domains[by_folder]))
+    ]
+    met = (dataset.classes[n] for n in dict.fromkeys(in_order.tolist()) if n != UNLABELLED)
+    dataset = dataset.relabelled(list(dict.fromkeys([*past.classes, *met])))
+    for task in (task for task in past.members if len(tasks[task])):  # As they were trained.
+        _, dataset.labels[domains == task], dataset.is_test[domains == task] = zip(
+            *past.members[task], strict=True
+        )
+    return dataclasses.replace(
+        dataset,
+        domain_names=tuple(names),
+        domains=domains,
+        notes=(*dataset.notes, *notes),
+        deliveries=deliveries,
+    )
+
+
+def _new_tasks(
+    dataset: Dataset,
+    past: Past,
+    settings: DataSettings,
+    folders: Mapping[str, np.ndarray],
+    contents: Sequence[str],
+    owners: dict[str, int],
+) -> tuple[dict[str, np.ndarray], Deliveries]:
+    """`owners` has the task of each image that one has taken."""
+    waiting, passed_over = dict(dataset.deliveries.waiting), dict(dataset.deliveries.passed_over)
+    declined, new = set(past.earlier.declined), dict[str, np.ndarray]()
+    doubts: dict[str, int] = {}  # Each with the first task that would have to be trained again.
+    for name, own in folders.items():
+        known = [owners[contents[i]] for i in own if contents[i] in owners]
+        fresh = own[[contents[i] not in owners and contents[i] not in declined for i in own]]
+        is_late = name in past.tasks or 2 * len(fresh) <= len(own)
+        later = [i for i, other in enumerate(past.tasks[-1:]) if natural(name) < natural(other)]
+        if dataset.is_test[fresh].all() and (is_late or not len(fresh)):
+            waiting.pop(name, None)
+            if name not in past.tasks:
+                whose = f"Its images are those of task {some(sorted(set(known)))}."
+                passed_over[name] = whose if known else "You chose to ignore it."
+            continue
+        if not is_late and len(own) < settings.min_images:
+            counts = len(own), settings.min_images
+            waiting.setdefault(name, "It has {} images, and data.min_images is {}.".format(*counts))
+        if name in waiting:
+            continue
+        if is_late or (later and name not in past.earlier.waiting):
+            if settings.new_images == "ask":
+                doubt = _doubt(dataset, past, name, fresh, known, is_late)
+                doubts[doubt[0]] = doubt[1]
+                continue
+            if settings.new_images == "ignore":
+                declined.update(contents[i] for i in fresh)
+                passed_over[name] = f"You chose to ignore {len(fresh):,} of its images."
+                continue
+        names = itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2)))
+        name = next(each for each in names if each not in past.tasks and each not in new)
+        new[name] = fresh if is_late else own
+        owners |= {contents[i]: len(past.tasks) + len(new) - 1 for i in fresh}
+    if doubts:
+        raise UserError(_question(doubts, past))
+    for name in set(past.tasks) - folders.keys():  # Emptied, and not waited for.
+        waiting.pop(name, None)
+    return new, Deliveries(waiting, passed_over, tuple(sorted(declined)))
+
+
+def _doubt(
+    dataset: Dataset, past: Past, name: str, fresh: np.ndarray, known: Sequence[int], is_late: bool
+) -> tuple[str, int]:
+    if not is_late:
+        task = next(i for i, other in enumerate(past.tasks) if natural(name) < natural(other))
+        return (
+            f"The new task {name} sorts before {past.tasks[-1]}, which the run has reached.",
+            task,
+        )
+    task = past.tasks.index(name) if name in past.tasks else min(known, default=len(past.tasks))
+    files = some([dataset.name(i).rpartition(f"{name}/")[2] for i in fresh], 3)
+    return f"{name} has {len(fresh):,} new images beside those already taken: {files}.", task
+
+
+def _question(doubts: Mapping[str, int], past: Past) -> str:
+    lines = [some(doubts, 3).replace("., ", ". ")]
+    lines.append("To train on them as the next task, add --config.data.new_images=train")
+    lines.append("To ignore them from now on, add --config.data.new_images=ignore")
+    if past.undoing and (task := min(doubts.values())) < len(past.tasks):
+        lines.append(f"To train again from task {task}, with them, first run: {past.undoing(task)}")
+    return "\n".join(lines)
+
+
+def _told(deliveries: Deliveries, earlier: Deliveries) -> Iterable[str]:
+    """What waits is told every time, and what is passed over in full only once."""
+    for verb, reasons in ("Waiting", deliveries.waiting), ("Passed over", deliveries.passed_over):
+        names = collections.defaultdict(list)
+        for name, why in reasons.items():
+            is_old = reasons is deliveries.passed_over and earlier.passed_over.get(name) == why
+            names["As before; `cssl-jax status` says why." if is_old else why].append(name)
+        yield from (f"{verb}: {some(own)}. {why}" for why, own in names.items())

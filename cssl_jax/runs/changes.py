@@ -1,0 +1,89 @@
+"""Going on with a run's stored config, and changing its keys from the next task on."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cssl_jax.config import checks, keys, sections
+from cssl_jax.config.plan import Plan
+from cssl_jax.errors import UserError
+from cssl_jax.runs import directory, rollback
+from cssl_jax.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+
+def go_on(path: Path, overrides: Mapping[str, str]) -> Plan:
+    """Records what the flags change, and returns the plan to train the run with."""
+    if not (run := Run.find(path)):
+        raise UserError(f"{path} is not a run yet. To start one, give --config, such as adapt.")
+    if run.plan.own:
+        raise UserError(f"{path} has a method of your own. Go on with it through cssl_jax.run.")
+    run = rollback.settled(run)
+    if not run.has_training():
+        return keys.changed(run.plan, _parsed(run.plan, overrides))
+    given = {}
+    if overrides:
+        with directory.lock(path):
+            given = _record(run := Run.open(path), overrides)
+    earlier = {k: v for _, own in sorted(run.history.changes.items()) for k, v in own.items()}
+    return keys.changed(run.plan, {k: v for k, v in (earlier | given).items() if keys.is_free(k)})
+
+
+def _record(run: Run, overrides: Mapping[str, str]) -> dict[str, Any]:
+    history, stage = run.history, (begun := run.begun_stages())
+    while (verdict := history.verdicts.get(stage - 1)) and verdict["cause"] == "diverged":
+        stage -= 1
+    plan = history.plans(run.plan, stage + 1)[stage]
+    given, old = _parsed(plan, overrides), keys.flatten(plan.to_dict())
+    new = {
+        key: value for key, value in given.items() if not keys.is_free(key) and value != old[key]
+    }
+    if stage < begun and not new:  # With the same keys it would diverge again.
+        stage = begun
+    if new and stage >= len(run.stages) and not plan.scenario.is_open_ended:
+        raise UserError(
+            f"{min(new)} would hold from the next task, and the run has begun its last. Go back "
+            f"first, or start a new run:\n  {run.rollback_command(max(stage - 1, 0))}"
+        )
+    checks.check_devices(keys.changed(plan, given), training=True)
+    if stage < begun:
+        rollback.roll_back(run, stage)
+        log.info("Task %d diverged, and so begins again.", run.stages[stage][-1])
+
+    # config.json takes the other free keys. Its evaluation stays the first, which names the scores.
+    lasting = {k: v for k, v in given.items() if not keys.is_free(k) or k.startswith("evaluation.")}
+    for later in (own for i, own in history.changes.items() if i >= stage):
+        for key in lasting:
+            later.pop(key, None)
+    history.changes.setdefault(stage, {}).update(lasting)
+    history.changes = {i: own for i, own in sorted(history.changes.items()) if own}
+    history.write()
+    if new:
+        log.info("From task %d on: %s.", stage, ", ".join(f"{k}={v}" for k, v in new.items()))
+    if new and stage > run.trained_stages() and stage - 1 not in history.skipped:
+        log.info(
+            "Task %d has begun, and keeps its keys. To change those too, stop, and give them again "
+            "after: %s",
+            *(stage - 1, run.rollback_command(stage - 1)),
+        )
+    return given
+
+
+def _parsed(plan: Plan, overrides: Mapping[str, str]) -> dict[str, Any]:
+    """The flags' values, with those of the keys that they bring."""
+    config = sections.hand_over(ConfigDict(plan.to_dict(), type_safe=False))
+    keys.override(config, overrides)
+    old, new = keys.flatten(plan.to_dict()), keys.flatten(config.to_dict())
+    given = {key: value for key, value in new.items() if key in overrides or value != old[key]}
+    for key in (key for key in [*overrides, *given] if new[key] != old[key]):
+        if not keys.may_change(key, old[key], new[key]):
+            raise UserError(
+                f"{key} is {old[key]!r}, and cannot change within a run. Start a new one with "
+                "--config and another --workdir. encoder.init_from can name this run's encoder."
+            )
+    applied = keys.flatten(keys.changed(plan, given).to_dict())
+    return {key: applied[key] for key in given}

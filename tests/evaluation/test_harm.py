@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
+
+from cssl_jax.evaluation import harm
+
+
+def test_each_image_is_classified_by_the_others(monkeypatch):
+    monkeypatch.setattr(harm, "_BLOCK", 32)
+    rng = np.random.default_rng(0)
+    labels = rng.choice([2, 5, 9], 90)
+    rows = rng.normal(size=(90, 12)) + np.eye(12)[labels]
+    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
+    expected = cross_val_predict(knn, rows, labels, cv=LeaveOneOut()) == labels
+    assert 0.3 < expected.mean() < 0.8
+    np.testing.assert_equal(harm.hits(rows, labels), expected)
+
+
+@pytest.mark.parametrize(
+    ("images", "lost", "won", "is_harmed", "is_too_small"),
+    [
+        (1000, 11, 0, True, False),
+        (1000, 10, 0, False, False),  # Exactly the tolerance.
+        (1000, 57, 43, True, False),  # 14 / √100 = 1.4
+        (1000, 56, 44, False, False),  # 1.2, which chance explains.
+        (1000, 0, 300, False, False),
+        (100, 12, 9, False, True),
+        (100, 40, 2, True, True),  # It could hide a fall of three points, but not this one.
+        (67, 2, 0, True, False),
+        (66, 30, 0, False, True),
+    ],
+)
+def test_a_fall_must_pass_the_tolerance_and_chance(images, lost, won, is_harmed, is_too_small):
+    before, after = np.ones((2, images), bool)
+    after[:lost], before[lost : lost + won] = False, False
+    assert harm.is_harmed(before, after, tolerance=1) == is_harmed
+    assert harm.is_too_small(before, after) == is_too_small
+
+
+def test_drift_is_the_share_of_neighbours_that_changed():
+    rng = np.random.default_rng(0)
+    old = rng.normal(size=(60, 5))
+    new = old + 0.5 * rng.normal(size=old.shape)
+    search = NearestNeighbors(n_neighbors=10, metric="cosine")
+    a, b = (search.fit(rows).kneighbors_graph().toarray() for rows in (old, new))
+    assert harm.drift(old, new) == pytest.approx(100 - 100 * (a * b).sum() / 600, abs=0.051)
+    assert harm.drift(old, 3 * old[:, ::-1]) == 0

@@ -1,0 +1,184 @@
+"""A task's encoder is kept, pulled back or turned down."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import streams
+import tiny
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.neighbors import KNeighborsClassifier
+from stored_runs import write_run
+from streams import arrive, spoil, weights
+from tiny import interrupt
+
+import cssl_jax
+from cssl_jax.evaluation import harm
+from cssl_jax.runs.directory import Run
+from cssl_jax.runs.history import History
+from cssl_jax.training.checkpoints import Checkpoints
+
+GENTLE = {"optimizer.learning_rate": 1e-4, "train.batch_norm": "frozen"}
+RUINED, DENTED = 30, 0.4
+
+
+@pytest.fixture(scope="module")
+def precious(tmp_path_factory):
+    return tiny.write_folders(tmp_path_factory.mktemp("guard") / "precious", classes=8, train=30)
+
+
+@pytest.fixture
+def guarded(precious, tmp_path):
+    def flags(*days, folder=tmp_path, changes=None, methods="simclr,finetune"):
+        arrive(folder / "inbox", *days)
+        return streams.flags(folder, GENTLE | {"guard.path": precious} | (changes or {}), methods)
+
+    return flags
+
+
+def verdicts(run):
+    return tiny.results(run)["verdicts"]
+
+
+def outcomes(run):
+    return [verdict["outcome"] for verdict in verdicts(run)]
+
+
+def accuracy(run, task, folder):
+    files = sorted((folder / "train").rglob("*.png"))
+    rows, labels = cssl_jax.load_encoder(run, task)(files), [file.parent.name for file in files]
+    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
+    return 100 * np.mean(cross_val_predict(knn, rows, labels, cv=LeaveOneOut()) == labels)
+
+
+def test_a_harmful_task_is_turned_down_and_the_stream_goes_on(
+    guarded, precious, command, tmp_path, monkeypatch
+):
+    run = tmp_path / "run"
+    spoil(monkeypatch, {1: RUINED})
+    text = command(*guarded("day1", "day2", changes={"evaluation.report": True}), status=3)
+    assert outcomes(run) == ["accepted", "turned down"]
+    judged = verdicts(run)[1]["sets"][0]
+    expected = [accuracy(run, task, precious) for task in ("start", None, 1)]
+    assert [judged[k] for k in ("start", "current", "candidate")] == pytest.approx(
+        expected, abs=0.5
+    )
+    assert expected[2] < expected[1] - 10 and judged["images"] == 240  # No test image.
+
+    words = f"on precious (240 images) from the current encoder's {judged['current']:.1f}%"
+    page = (run / "report.html").read_text().replace("&#39;", "'").partition("<h2")[0]
+    for shown in text, command("status", run), page:
+        assert "Task 1 (day2) was turned down" in shown and words in " ".join(shown.split())
+        assert "The current encoder is the one after task 0." in shown
+    assert json.loads(command("status", run, "--json"))["current"]["task"] == 0
+    assert "after task 0" in command("export", run, f"--out={tmp_path}/a.safetensors")
+    assert "turned it down" in command("export", run, f"--out={tmp_path}/b.safetensors", "--task=1")
+
+    command("train", f"--workdir={run}")  # The status is of this command's own tasks.
+    arrive(tmp_path / "inbox", "day3")
+    command("train", f"--workdir={run}")
+    assert outcomes(run)[2] == "accepted"
+    moved = abs(weights(run, 2)["conv1.weight"] - weights(run, 0)["conv1.weight"]).max()
+    assert 0 < moved < 1e-3
+
+
+def test_a_task_is_pulled_back_towards_the_current_weights(guarded, command, tmp_path, monkeypatch):
+    spoil(monkeypatch, {1: DENTED})
+    command(*guarded("day1", "day2", folder=tmp_path / "off", changes={"guard.mode": "off"}))
+    assert "verdicts" not in tiny.results(tmp_path / "off/run")
+    command(*guarded("day1", "day2"))
+    verdict = verdicts(tmp_path / "run")[1]
+    assert (verdict["outcome"], verdict["fraction"] in (0.5, 0.25)) == ("pulled back", True)
+    current, whole = (weights(tmp_path / "off/run", task) for task in (0, 1))
+    for name, found in weights(tmp_path / "run", 1).items():
+        expected = (1 - verdict["fraction"]) * current[name] + verdict["fraction"] * whole[name]
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_small_losses_are_counted_from_the_start(guarded, command, tmp_path, monkeypatch):
+    """Each call of `hits` loses two more of the 240 images than the encoder before."""
+    known = {}
+
+    def falling(rows, labels):
+        if len(labels) < 240:
+            return np.ones(len(labels), bool)
+        return np.arange(240) >= 2 * known.setdefault(rows.tobytes(), len(known))
+
+    monkeypatch.setattr(harm, "hits", falling)
+    command(*guarded("day1", "day2"), status=3)
+    first, second = (verdict["sets"][0] for verdict in verdicts(tmp_path / "run"))
+    assert (first["harmed"], second["harmed"]) == ([], ["start"])
+
+
+def test_whiten_is_pulled_back_by_its_strength(photos, precious, command, tmp_path, monkeypatch):
+    start, _ = write_run(tmp_path / "start", photos, {"data.image_size": 8})
+    flags = [
+        "--config=adapt",
+        f"--config.encoder.init_from={start}",
+        f"--config.data.path={photos}",
+    ]
+    flags += ["--config.evaluation.methods=", "--config.evaluation.report=False"]
+    command(*flags, f"--workdir={tmp_path}/weak", "--config.objective.strength=0.5")
+    assert "Too small to show" in verdicts(tmp_path / "weak")[0]["words"]
+    answers = iter([True, False, False, False])  # Against the current encoder and the start.
+    monkeypatch.setattr(harm, "is_harmed", lambda *_: next(answers))
+    assert "pulled back to a half" in command(*flags, f"--workdir={tmp_path}/run")
+    np.testing.assert_equal(weights(tmp_path / "run", 0), weights(tmp_path / "weak", 0))
+
+
+def test_without_labels_a_task_is_not_judged(command, tmp_path):
+    arrive(tmp_path / "inbox", "day1", "day2", labelled=False, numbers=range(20))
+    assert "not judged" in command(*streams.flags(tmp_path, {"guard.mode": "on"}))
+    first, second = (verdict["drift"] for verdict in verdicts(tmp_path / "run"))
+    assert first["name"] == second["name"] == "day1" and first["spread"][0] == second["spread"][0]
+    files = sorted((tmp_path / "inbox/day1").iterdir())
+    rows = [cssl_jax.load_encoder(tmp_path / "run", task)(files) for task in ("start", 1)]
+    assert 0 < second["neighbours"] == pytest.approx(harm.drift(*rows), abs=1)
+
+
+def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    command(*guarded("day1"))
+    arrive(tmp_path / "inbox", "day2")
+    text = command("train", f"--workdir={run}", "--config.optimizer.learning_rate=1e30", status=3)
+    assert re.search("Task 1 .day2. was turned down.*diverged", text, re.DOTALL)
+    np.testing.assert_equal(weights(run, 1), weights(run, 0))
+    assert "begins again" in command(
+        "train", f"--workdir={run}", "--config.optimizer.learning_rate=1e-4"
+    )
+    assert outcomes(run) == ["accepted"] * 2
+
+    def flooded(self, state, images):
+        state.model.params["encoder"]["bn1"]["bias"] += 1e6
+        return state
+
+    monkeypatch.setattr(streams.Trainer, "train", flooded)
+    arrive(tmp_path / "inbox", "day3")
+    command("train", f"--workdir={run}", status=3)
+    assert verdicts(run)[2]["cause"] == "collapsed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("methods", ["moco,augneg", "byol,ewc", "supervised,der"])
+def test_a_stop_at_any_stage_of_a_verdict_loses_nothing(
+    methods, guarded, command, tmp_path, monkeypatch
+):
+    spoil(monkeypatch, {0: RUINED, 1: DENTED})
+    days = "day1", "day2", "day3"
+    whole, broken = (guarded(*days, folder=tmp_path / name, methods=methods) for name in "ab")
+    command(*whole, status=3)
+    for cls, method, when in (
+        (Run, "write_turned_down", lambda *_: True),
+        (History, "record", lambda *_: True),
+        (Checkpoints, "save", lambda _, state, at: at.ended),
+        (Run, "write_encoder", lambda _, task, *rest: task == 0),
+        (History, "record", lambda *_: True),
+        (Checkpoints, "save", lambda _, state, at: at.ended),
+        (Run, "write_encoder", lambda _, task, *rest: task == 1),
+    ):
+        interrupt(monkeypatch, cls, method, when)
+        command(*broken, status=130)
+    command(*broken)
+    assert outcomes(tmp_path / "b/run")[0] == "turned down"
+    np.testing.assert_equal(tiny.outcome(tmp_path / "b/run"), tiny.outcome(tmp_path / "a/run"))
