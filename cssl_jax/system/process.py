@@ -6,6 +6,8 @@ import hashlib
 import importlib.util
 import os
 import warnings
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -36,6 +38,34 @@ def keep_compiled_code(cache: Path) -> None:
                 jax.config.update("jax_compilation_cache_dir", str(folder))
                 jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+                _remove_damaged_code(folder)
+
+
+def _remove_damaged_code(folder: Path) -> None:
+    """JAX writes an entry in place and never replaces one, so it would warn of it for ever.
+
+    Unpacking all would be slow, so only those changed or used since the last look are unpacked.
+    """
+    stamp, decompress = folder / ".checked", _decompressor()
+    checked = stamp.stat().st_mtime if stamp.exists() else 0
+    for entry in folder.glob("*-cache"):
+        used = entry.with_name(f"{entry.name.removesuffix('-cache')}-atime")
+        try:
+            if max(entry.stat().st_ctime, used.stat().st_mtime) >= checked:
+                decompress(entry.read_bytes())
+        except Exception:  # The decompressors' errors have no common base.
+            with contextlib.suppress(OSError):
+                entry.unlink()
+                used.unlink()
+    stamp.touch()
+
+
+def _decompressor() -> Callable[[bytes], bytes]:
+    """The one that JAX chooses."""
+    for name in "compression.zstd", "zstandard":
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(name).decompress
+    return zlib.decompress
 
 
 def keep_freed_memory() -> None:
