@@ -3,12 +3,14 @@
 import contextlib
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 ANEW = (
     "Other training settings need a new --workdir. With encoder.init_from, it can start from a "
     "file in this run's encoders/."
 )
+_JOINERS = "\u200c\u200d"  # Invisible, but some scripts are spelt with them.
 
 
 class UserError(ValueError):
@@ -20,8 +22,25 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
+def printable(text: object) -> str:
+    """With control characters, and the bytes of a file's name that are not UTF-8, spelt out."""
+
+    def spell(char: str) -> str:
+        if "\udc80" <= char <= "\udcff":
+            return f"\\x{ord(char) - 0xDC00:02x}"
+        is_shown = char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
+        return char if is_shown else ascii(char)[1:-1]
+
+    return "".join(map(spell, str(text)))
+
+
 def some(items: Iterable[object], limit: int = 5) -> str:
     """A list short enough for a message: 'a, b, c and 7 more'."""
+    return printable(listed(items, limit))
+
+
+def listed(items: Iterable[object], limit: int) -> str:
+    """As `some`, with nothing spelt out: for a name that is stored."""
     words = [str(item) for item in items]
     more = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + more

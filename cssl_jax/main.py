@@ -54,7 +54,7 @@ def _run(argv: Sequence[str]) -> int:
             hosts.join(*map(arguments.pop, ("coordinator", "num_hosts", "host_id")))
         console.show(_COMMANDS[arguments.pop("command")](**arguments))
     except (UserError, OSError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
+        console.show_error(explain(error))
         return 2
     except KeyboardInterrupt as stop:
         words = "Stopped. For a run, the same command goes on from its last checkpoint."
@@ -64,7 +64,7 @@ def _run(argv: Sequence[str]) -> int:
         if not hosts.are_several():
             raise
         if xla_status(error):
-            print(f"Error: {first_line(error)}", file=sys.stderr)
+            console.show_error(first_line(error))
             print("A host may be lost. Start all again to go on.", file=sys.stderr)
         else:
             traceback.print_exc()

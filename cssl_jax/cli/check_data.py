@@ -10,8 +10,7 @@ from cssl_jax.config import checks, files, keys
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data import UNLABELLED, Data, Dataset, Task, duplicates
 from cssl_jax.data.sources import readers, streams, walking
-from cssl_jax.errors import UserError, some
-from cssl_jax.report.escaping import printable
+from cssl_jax.errors import UserError, printable, some
 from cssl_jax.system import console
 
 _FEW = 5  # Training images of a class.
@@ -80,11 +79,11 @@ def _table(dataset: Dataset, tasks: Sequence[Task]) -> list[str]:
     rows = [["Task", "Train", "Test", "Classes", "Name"]]
     for i, task in enumerate(tasks):
         classes = [dataset.classes[label] for label in dataset.classes_of(task.train)]
-        name = task.name
+        name = printable(task.name)
         if classes and name != some(classes, 4):
             name += f" ({some(classes, 4)})"
         counts = (f"{len(each):,}" for each in (task.train, task.test, classes))
-        rows.append([str(i), *counts, printable(f"{name}; held out" if task.held_out else name)])
+        rows.append([str(i), *counts, f"{name}; held out" if task.held_out else name])
     return tables.lines(rows, words=4)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cssl_jax.cli.outputs import check_out
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.runs.encoders import StoredEncoder, encode
 from cssl_jax.system import formats, paths, storage
 
@@ -36,7 +36,8 @@ def embed(run: str, images: str, out: str, task: int | str | None, adapters: boo
         words = "attached." if adapters else "not attached. To attach them, pass --adapters."
         notes.append(f"The task's adapters are {words}")
     shape = f"{len(features):,} × {features.shape[1]:,}"
-    return "\n".join([*notes, stored.about, f"Wrote features ({shape}) and paths to {target}"])
+    lines = [*notes, stored.about, f"Wrote features ({shape}) and paths to {target}"]
+    return "\n".join(map(printable, lines))
 
 
 def _npz(features: np.ndarray, names: np.ndarray, record: dict) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cssl_jax.cli import tables
-from cssl_jax.report.escaping import printable
+from cssl_jax.errors import printable
 from cssl_jax.system import paths
 
 
@@ -13,6 +13,5 @@ def report(runs: Sequence[str], out: str, figures: str = "png") -> str:
     made, written = files.write([paths.locate(run) for run in runs], paths.locate(out), figures)
     lines = []
     for table in made.summaries:
-        rows = [list(map(printable, row)) for row in table.texts()]
-        lines += [printable(table.title), *tables.lines(rows), ""]
+        lines += [printable(table.title), *tables.lines(table.texts()), ""]
     return "\n".join([*lines, *map(printable, [*made.notes, written])])

@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from cssl_jax.errors import printable
+
 
 def lines(rows: Sequence[Sequence[str]], words: int = 0, words_width: int = 0) -> list[str]:
     """The rows, indented. The column `words` is aligned left, and the others right."""
@@ -13,7 +15,8 @@ def lines(rows: Sequence[Sequence[str]], words: int = 0, words_width: int = 0) -
     columns[words] = Column(min_width=words_width)
     table = Table(*columns, box=None, show_header=False, padding=(0, 0, 0, 2))
     for row in rows:
-        table.add_row(*map(Text, row))  # As `Text`, a user's brackets are not read as markup.
+        # As `Text`, a user's brackets are not read as markup.
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=10**6, force_jupyter=False)  # No cell is ever wrapped or cut.
     rendered = console.render_lines(table, pad=False)
     return ["".join(segment.text for segment in line).rstrip() for line in rendered]

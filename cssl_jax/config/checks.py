@@ -2,12 +2,15 @@
 
 import itertools
 import logging
+import os
 from typing import TYPE_CHECKING
+
+import jax
 
 from cssl_jax.config import names
 from cssl_jax.data import UNLABELLED, Data
 from cssl_jax.data.loader import steps_per_epoch
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.models import Transformer
 from cssl_jax.objectives.base import Objective
 from cssl_jax.ops import parallel
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from cssl_jax.config.plan import Plan
 
 log = logging.getLogger(__name__)
+
+MAX_BATCH = 2**20  # However small the images, each takes time and memory to read.
 
 
 def check_start(plan: "Plan") -> None:
@@ -94,8 +99,9 @@ def check_data(plan: "Plan", data: Data) -> None:
     for i in itertools.chain(*plan.stages([task.held_out for task in tasks])):
         if UNLABELLED in dataset.labels[tasks[i].train]:
             raise UserError(
-                f"{plan.method_names[0]} learns from labels, but task {i} ({tasks[i].name}) "
-                "has images without one. Label them, or choose an objective such as moco."
+                f"{plan.method_names[0]} learns from labels, but task {i} "
+                f"({printable(tasks[i].name)}) has images without one. Label them, or choose an "
+                "objective such as moco."
             )
 
 
@@ -127,6 +133,8 @@ def check_devices(plan: "Plan", *, training: bool) -> None:
         sizes["evaluation.finetune.batch_size"] = plan.evaluation.finetune.batch_size
     if training and plan.train.fused_attention:
         _check_fused_attention(plan)
+    for key, size in (sizes | {"evaluation.batch_size": plan.evaluation.batch_size}).items():
+        _check_batch_fits(plan, key, size)
     count = len(parallel.devices())
     for key, size in sizes.items():
         if size % count:
@@ -134,6 +142,18 @@ def check_devices(plan: "Plan", *, training: bool) -> None:
                 f"{key} is {size}, which {count} devices cannot share evenly. "
                 f"Use a multiple of {count}, such as {size + -size % count}."
             )
+
+
+def _check_batch_fits(plan: "Plan", key: str, size: int) -> None:
+    """Too few images are repeated to fill a batch, so a small data set is no bound on it."""
+    pixels = plan.data.image_size if key == "train.batch_size" else plan.evaluation_size
+    canvas = 3 * round(pixels * plan.data.canvas_scale) ** 2 or 1  # 0 px is left to the model.
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # A host holds its share twice: as single canvases, and stacked.
+    limit = min(MAX_BATCH, jax.process_count() * memory // (2 * canvas))
+    if size > limit:
+        why = f", since no more images of {pixels} px fit in memory" if limit < MAX_BATCH else ""
+        raise UserError(f"{key} is {size:,}, but must be at most {limit:,}{why}. Lower it.")
 
 
 def _check_fused_attention(plan: "Plan") -> None:

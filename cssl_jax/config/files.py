@@ -9,7 +9,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from cssl_jax.config import sections
-from cssl_jax.errors import UserError, nearest
+from cssl_jax.errors import UserError, nearest, printable
 
 
 def load_config(config: str) -> ConfigDict:
@@ -28,18 +28,24 @@ def load_config(config: str) -> ConfigDict:
     try:
         get_config = runpy.run_path(str(file)).get("get_config")
         if get_config is None:
-            raise UserError(f"{file} needs a function get_config() that returns the config.")
+            raise UserError(
+                f"{printable(file)} needs a function get_config() that returns the config."
+            )
         if methods and not inspect.signature(get_config).parameters:
-            raise UserError(f"{file} fixes its methods. Remove `:{methods}`, or use another one.")
+            raise UserError(
+                f"{printable(file)} fixes its methods. Remove `:{methods}`, or use another one."
+            )
         loaded = get_config(methods) if methods else get_config()
     except UserError:
         raise
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
         place = f"{file}, line {frames[-1].lineno}" if frames else file
-        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
+        raise UserError(f"{printable(place)}: {type(error).__name__}: {error}") from error
     if not isinstance(loaded, ConfigDict) or not {"objective", "strategy"} <= {*loaded}:
-        raise UserError(f"get_config() in {file} must return a config from cssl_jax.load_config.")
+        raise UserError(
+            f"get_config() in {printable(file)} must return a config from cssl_jax.load_config."
+        )
     return sections.hand_over(loaded)
 
 

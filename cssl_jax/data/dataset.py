@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cssl_jax.data.batch import Canvas, Frame, to_canvas
+from cssl_jax.errors import printable
 from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Positive, Range, SizeOrZero
 
 UNLABELLED = -1
@@ -109,7 +110,8 @@ def from_arrays(
     def identify(index: int) -> str:
         return hashlib.sha256(images[index].tobytes()).hexdigest()
 
-    return Dataset(tuple(classes), labels.astype(np.int32), is_test, read, identify, origin)
+    labels = labels.astype(np.int32)
+    return Dataset(tuple(classes), labels, is_test, read, identify, printable(origin))
 
 
 def digest(lines: Iterable[str]) -> str:

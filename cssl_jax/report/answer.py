@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from cssl_jax.errors import printable
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import Results
 from cssl_jax.system.formats import Evaluation
@@ -46,5 +47,5 @@ def _rows(run: Run, entry: Evaluation) -> Iterator[tuple[str, list[str]]]:
         verdict = "better" if gain > margin else "worse" if gain < -margin else "no clear change"
         numbers = f"{after - gain:.1f}", f"{after:.1f}", f"{gain:+.1f}"
         interval = f"{gain - margin:+.1f} to {gain + margin:+.1f}"
-        about = f"Accuracy on {count} {split} images of {data}"
+        about = f"Accuracy on {count} {split} images of {printable(data)}"
         yield about, [_PROBES[method], *numbers, interval, verdict]

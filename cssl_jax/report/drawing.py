@@ -8,7 +8,7 @@ import matplotlib.style
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from cssl_jax.report.escaping import printable
+from cssl_jax.errors import printable
 
 CREATOR = "cssl-jax report"
 DPI = 200

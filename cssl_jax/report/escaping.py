@@ -1,9 +1,9 @@
 """Users' text, such as class names, kept as text in each format."""
 
 import re
-import unicodedata
 
-_JOINERS = "\u200c\u200d"  # Invisible, but some scripts are spelt with them.
+from cssl_jax.errors import printable
+
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
     # Bare, these would form ligatures, or be read as an option of the `\\` before them.
@@ -17,18 +17,6 @@ _LATEX = {
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
 }
-
-
-def printable(text: str) -> str:
-    """With control characters, and the bytes of a file's name that are not UTF-8, spelt out."""
-
-    def spell(char: str) -> str:
-        if "\udc80" <= char <= "\udcff":
-            return f"\\x{ord(char) - 0xDC00:02x}"
-        is_shown = char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
-        return char if is_shown else ascii(char)[1:-1]
-
-    return "".join(map(spell, text))
 
 
 def for_csv(text: str) -> str:

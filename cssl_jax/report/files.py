@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.report import groups, tables
 from cssl_jax.report.drawing import CREATOR
 from cssl_jax.report.page import Report
@@ -20,7 +20,9 @@ _STARTS = {  # By these a later report knows the files that it may replace.
 def write(runs: Sequence[Path], out: Path, figures: str) -> tuple[Report, str]:
     """Writes the page `out`, and its tables and figures beside it. The text names them."""
     if out.suffix.lower() != ".html":
-        raise UserError(f"--out is {out}, but must end in .html, as in --out=report.html.")
+        raise UserError(
+            f"--out is {printable(out)}, but must end in .html, as in --out=report.html."
+        )
     if figures not in ("png", "pdf"):
         raise UserError(f"--figures is {figures!r}, but must be png or pdf.")
     csv, latex = out.with_suffix(".csv"), out.with_suffix(".tex")
@@ -51,7 +53,10 @@ def _directories(runs: Sequence[Path]) -> list[Run]:
     given: dict[Path, Path] = {}
     for run in runs:
         if (place := paths.absolute(run)) in given:
-            raise UserError(f"{given[place]} and {run} are the same run. Give each run once.")
+            raise UserError(
+                f"{printable(given[place])} and {printable(run)} are the same run. Give each run "
+                "once."
+            )
         given[place] = run
     return [Run.open(place) for place in given]
 
@@ -59,13 +64,15 @@ def _directories(runs: Sequence[Path]) -> list[Run]:
 def _check_folder(folder: Path, runs: Sequence[groups.Snapshot]) -> None:
     for place in [] if paths.is_remote(folder) else [folder, *folder.parents]:
         if place.exists() and not place.is_dir():
-            raise UserError(f"{place} is a file, where a folder is needed. Choose another --out.")
+            raise UserError(
+                f"{printable(place)} is a file, where a folder is needed. Choose another --out."
+            )
     for run in runs:
         data = run.plan.data
         if data.name == "folder" and paths.absolute(data.path) in paths.absolute(folder).parents:
             raise UserError(
-                f"--out is inside {data.path}, where the figures would be taken for images of "
-                f"{run.name}. Choose an --out outside the data."
+                f"--out is inside {printable(data.path)}, where the figures would be taken for "
+                f"images of {printable(run.name)}. Choose an --out outside the data."
             )
 
 
@@ -78,6 +85,6 @@ def _check_replaceable(file: Path) -> None:
             if stream.read(len(start)) == start if start else CREATOR.encode() in stream.read():
                 return
     raise UserError(
-        f"{file} exists, and is not from a report, so it is not overwritten. "
+        f"{printable(file)} exists, and is not from a report, so it is not overwritten. "
         "Choose another --out, or move it."
     )

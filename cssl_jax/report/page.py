@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from cssl_jax.data import Data
+from cssl_jax.errors import printable
 from cssl_jax.report import columns, drawing, escaping, figures, groups, measures, samples, tables
 from cssl_jax.report.groups import Snapshot
 from cssl_jax.runs.directory import Run
@@ -47,7 +48,7 @@ class Report:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("cssl_jax.report"),
             autoescape=True,
-            finalize=lambda value: escaping.printable(value) if type(value) is str else value,
+            finalize=lambda value: printable(value) if type(value) is str else value,
             trim_blocks=True,
             lstrip_blocks=True,
         )

@@ -10,6 +10,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from cssl_jax.errors import printable
 from cssl_jax.system import hosts
 
 T = TypeVar("T")
@@ -21,7 +22,8 @@ class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         if hosts.is_first():
-            print(prefix + record.getMessage(), file=sys.stderr)  # A bar keeps it above itself.
+            # A bar keeps it above itself.
+            print(prefix + _as_text(record.getMessage()), file=sys.stderr)
 
 
 def show_log() -> None:
@@ -39,7 +41,16 @@ def show(text: str) -> None:
     # Class names come from file names, which need not be printable in this terminal.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     if hosts.is_first():
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(_as_text(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def show_error(text: str) -> None:
+    print(f"Error: {_as_text(text)}", file=sys.stderr)
+
+
+def _as_text(message: str) -> str:
+    """Its newlines stay, so a name needs `printable` where it enters the message."""
+    return "\n".join(map(printable, message.split("\n")))
 
 
 class ProgressBar:
@@ -49,25 +60,26 @@ class ProgressBar:
     """
 
     def __init__(self, title: str, total: int, done: int = 0, delay: float = 2) -> None:
-        self._title, self.note = title, ""
+        self._title, self.note = printable(title), ""
         self._total, self._done, self._start, self._delay = total, done, done, delay
         self._began = self._first_step_at = self._printed_at = time.monotonic()
-        columns = "{task.description}", BarColumn(20), TaskProgressColumn()
+        described = TextColumn("{task.description}", markup=False)
+        status = TextColumn("{task.fields[status]}", markup=False)
         self._bar = Progress(
-            *(*columns, TextColumn("{task.fields[status]}")),
+            *(described, BarColumn(20), TaskProgressColumn(), status),
             console=_STDERR,
             transient=True,
             redirect_stdout=False,
             disable=not (sys.stderr.isatty() and hosts.is_first()),
         )
-        self._task = self._bar.add_task(title, total=total, status="")
+        self._task = self._bar.add_task(self._title, total=total, status="")
 
     def close(self) -> None:
         self._bar.stop()
 
     def describe(self, title: str) -> None:
-        self._title = title
-        self._bar.update(self._task, description=title)
+        self._title = printable(title)
+        self._bar.update(self._task, description=self._title)
         if not self._delay:
             self._bar.start()
 

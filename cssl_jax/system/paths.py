@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from etils import epath
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 
 # epath would reach a bucket through TensorFlow, where that is installed. Its only switch is this
 # variable, which it reads once, on first use. The user's environment is then put back.
@@ -25,7 +25,9 @@ def locate(path: str | os.PathLike) -> Path:
     if is_remote(path):
         return cast(Path, epath.Path(path))
     if "://" in os.fspath(path):
-        raise UserError(f"{path} cannot be opened. Give a local path, or one that starts gs://.")
+        raise UserError(
+            f"{printable(path)} cannot be opened. Give a local path, or one that starts gs://."
+        )
     return Path(path).expanduser()
 
 

@@ -1,12 +1,15 @@
 """What a user can get wrong ends in a short error that names the cause, and harms nothing."""
 
 import json
+import os
 import shutil
 
 import pytest
 import tiny
 
 import cssl_jax
+from cssl_jax.config import checks, plan
+from cssl_jax.errors import UserError
 from cssl_jax.runs import directory
 
 
@@ -70,6 +73,39 @@ def test_a_batch_that_the_devices_cannot_share(photos, refused, use_devices, tmp
     use_devices(4)
     message = refused(*tiny.flags(photos, tmp_path, changes={"train.batch_size": 10}))
     assert "10, which 4 devices cannot share evenly. Use a multiple of 4, such as 12" in message
+
+
+@pytest.mark.parametrize(
+    "section", ["train", "evaluation", "evaluation.paper", "evaluation.finetune"]
+)
+def test_a_huge_batch(section, photos, refused, tmp_path):
+    changes = {"evaluation.protocol": "paper", "evaluation.methods": "linear,finetune"}
+    changes[f"{section}.batch_size"] = 10**8
+    message = refused(*tiny.flags(photos, tmp_path / "run", changes=changes))
+    assert f" {section}.batch_size is 100,000,000, but must be at most 1,048,576." in message
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "pixels", "limit"),
+    [("train.batch_size", 200, 4000), ("evaluation.batch_size", 100, 16_000)],
+)
+def test_a_batch_may_fill_half_of_the_memory(key, pixels, limit, monkeypatch):
+    def check(size):
+        sizes = {"data.image_size": 200, "evaluation.image_size": 100, "data.canvas_scale": 1.5}
+        config = tiny.config(changes={**sizes, key: size})
+        checks.check_devices(plan.resolve(config), training=True)
+
+    # 8,000 canvases of 300 × 300 × 3 bytes.
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 8000, "SC_PAGE_SIZE": 270_000}.get)
+    check(limit)
+    with pytest.raises(UserError, match=f"at most {limit:,}, since no more images of {pixels} px"):
+        check(limit + 1)
+
+
+def test_a_batch_is_checked_while_the_image_size_is_left_to_the_model(photos, refused, tmp_path):
+    flags = f"--config.data.path={photos}", "--config.evaluation.batch_size=100000000"
+    assert "at most 1,048,576." in refused("--config=adapt", f"--workdir={tmp_path}", *flags)
 
 
 def test_an_empty_task(refused, tmp_path):

@@ -171,13 +171,37 @@ def test_a_download_that_ends_in_zeros_is_named(kind):
         verify(content[: len(content) // 2].ljust(len(content), b"\0"), "a.img")
 
 
-@pytest.mark.parametrize("size", [(12_000, 10_001), (60_000, 60_000)])
-def test_too_many_pixels_are_refused_from_the_header(size):
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [
+        ((12_000, 10_001), "a has more than 120,000,000 pixels"),
+        ((60_000, 60_000), "a has more than 120,000,000 pixels"),
+        ((10**8, 1), "a has a side of more than 1,000,000 pixels"),
+        ((1, 10**6 + 1), "a has a side of more than 1,000,000 pixels"),
+    ],
+)
+def test_too_many_pixels_are_refused_from_the_header(size, words):
     content = bytearray(encoded(RAMP, "PNG"))
     content[16:24] = struct.pack(">II", *size)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
-    with pytest.raises(UserError, match="a has more than 120,000,000 pixels"):
+    with pytest.raises(UserError, match=words):
         verify(bytes(content), "a")
+
+
+@pytest.mark.parametrize("shape", [(1, 10**6), (10**6, 1)])
+def test_the_longest_side_is_read(shape):
+    canvas = decode(encoded(np.full(shape, 77, np.uint8), "PNG"), 8, "a")
+    assert canvas.aspect == shape[1] / shape[0]
+    np.testing.assert_allclose(canvas.pixels, 77, atol=1)
+
+
+def test_an_error_without_words_still_gives_a_reason(monkeypatch):
+    def resize(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(Image.Image, "resize", resize)
+    with pytest.raises(UserError, match=r"Cannot read the image a: MemoryError\. "):
+        verify(encoded(RAMP, "PNG"), "a")
 
 
 def test_floats_are_refused_and_not_shown_black():

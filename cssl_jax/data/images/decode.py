@@ -12,9 +12,10 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from cssl_jax.data.batch import Canvas, Frame, to_canvas
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 
 MAX_PIXELS = 120_000_000
+MAX_SIDE = 1_000_000  # A resize takes memory for each pixel of a side, however thin the image.
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _END_OF_JPEG = b"\xff\xd9"
@@ -110,6 +111,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 @contextlib.contextmanager
 def _opened(file: Path | bytes, name: str) -> Iterator[Image.Image]:
+    name = printable(name)
     too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Shrink or remove it."
     try:
         # Given a path, Pillow maps a TIFF into memory, and then garbles one that is to be turned.
@@ -117,10 +119,14 @@ def _opened(file: Path | bytes, name: str) -> Iterator[Image.Image]:
         with stream, Image.open(stream, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if max(image.size) > MAX_SIDE:
+                too_large = f"{name} has a side of more than {MAX_SIDE:,} pixels. Cut or remove it."
+                raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
         raise UserError(too_large) from None
     except UnidentifiedImageError:
         raise UserError(f"{name} is not an image of a known format. Repair or remove it.") from None
     except Exception as error:  # A decoder that meets damage can raise nearly anything.
-        raise UserError(f"Cannot read the image {name}: {error}. Repair or remove it.") from error
+        reason = printable(error) or type(error).__name__  # A MemoryError has no words.
+        raise UserError(f"Cannot read the image {name}: {reason}. Repair or remove it.") from error

@@ -10,7 +10,7 @@ import numpy as np
 
 from cssl_jax.data.dataset import DataSettings
 from cssl_jax.data.images import cache, decode
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.system import console
 
 Item = TypeVar("Item")
@@ -60,5 +60,5 @@ def _digest(file: Path) -> int:
             while block := stream.read(_BLOCK):
                 digest.update(block)
     except OSError as error:
-        raise UserError(f"Cannot open {file}: {error.strerror or error}.") from error
+        raise UserError(f"Cannot open {printable(file)}: {error.strerror or error}.") from error
     return int.from_bytes(digest.digest()[:8]) | 1

@@ -12,7 +12,7 @@ from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.sources import text_files
 from cssl_jax.data.sources.listing import Listing, as_stored, composed, natural
 from cssl_jax.data.sources.walking import Folder
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 
 MAX_LABEL = 99_999
 _LIST = re.compile(r"(.+)_(train|test)\.txt", re.IGNORECASE)
@@ -34,8 +34,8 @@ def read(root: Path, settings: DataSettings, domains: Sequence[str] = ()) -> Dat
     present, lists = domains_in(root), _lists(root)
     if missing := [name for name in domains if name not in present]:
         raise UserError(
-            f"{root} has no {missing[0]}_train.txt. Its domains are {some(present, 10)}.\n"
-            "Choose among them with --config.scenario.domains."
+            f"{printable(root)} has no {printable(missing[0])}_train.txt. Its domains are "
+            f"{some(present, 10)}.\nChoose among them with --config.scenario.domains."
         )
     domains = tuple(domains or present)
     listing, first_of_class = Listing(root), dict[int, Entry]()
@@ -50,14 +50,18 @@ def read(root: Path, settings: DataSettings, domains: Sequence[str] = ()) -> Dat
 
 def parse(file: Path) -> Iterator[Entry]:
     if not file.is_file():
-        raise UserError(f"{file} is missing. Each domain needs a list for train and one for test.")
+        raise UserError(
+            f"{printable(file)} is missing. Each domain needs a list for train and one for test."
+        )
     lines = re.split(r"\r\n|\r|\n", text_files.read(file))
     if not any(line.strip() for line in lines):
-        raise UserError(f"{file} is empty. It needs a line `<path> <label>` for each image.")
+        raise UserError(
+            f"{printable(file)} is empty. It needs a line `<path> <label>` for each image."
+        )
     for number, line in enumerate(lines, start=1):
         if not (line := line.strip()):
             continue
-        match, place = _LINE.fullmatch(line), f"{file}, line {number}"
+        match, place = _LINE.fullmatch(line), f"{printable(file)}, line {number}"
         if not match or int(match["label"]) > MAX_LABEL:
             raise UserError(
                 f"{place}: expected `<path> <label>` with a label from 0 to {MAX_LABEL}, "

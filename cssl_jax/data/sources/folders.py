@@ -9,7 +9,7 @@ from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
 from cssl_jax.data.sources import manifests, splits, walking
 from cssl_jax.data.sources.listing import Listing, composed, natural
 from cssl_jax.data.sources.walking import Folder
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 
 _AS_CLASSES = "pass --config.data.labels=folders"
 _LIKE_A_SPLIT = re.compile(f"({'|'.join(splits.TRAIN_NAMES + splits.TEST_NAMES)})(?![a-z])", re.I)
@@ -70,7 +70,9 @@ def train_folder(top: Folder, settings: DataSettings) -> Folder | None:
         if beside and (settings.labels == "folders" or not any(map(_LIKE_A_SPLIT.match, beside))):
             return None
     if len(trains) > 1:
-        raise UserError(f"{top.path} has both {trains[0].name} and {trains[1].name}. Keep one.")
+        raise UserError(
+            f"{printable(top.path)} has both {trains[0].name} and {trains[1].name}. Keep one."
+        )
     return trains[0]
 
 
@@ -79,7 +81,8 @@ def by_name(folders: Sequence[Folder]) -> dict[str, Folder]:
     for folder in folders:
         if named.setdefault(composed(folder.name), folder) is not folder:
             raise UserError(
-                f"{folder.path} is there twice, with its accents stored in two ways. Merge the two."
+                f"{printable(folder.path)} is there twice, with its accents stored in two ways. "
+                "Merge the two."
             )
     return named
 
@@ -92,12 +95,13 @@ def _splits(top: Folder, settings: DataSettings, notes: list[str]) -> tuple[Fold
     if train is None:
         if tests and settings.labels == "auto":
             raise UserError(
-                f"{top.path} has {tests[0].name}/ but no train/. Rename the folder to train on, "
-                f"or give that folder alone. If {tests[0].name} is a class, {_AS_CLASSES}."
+                f"{printable(top.path)} has {tests[0].name}/ but no train/. Rename the folder to "
+                f"train on, or give that folder alone. If {tests[0].name} is a class, "
+                f"{_AS_CLASSES}."
             )
         return top, []
     if not train.has_images:
-        raise UserError(f"{train.path} holds no images. Put those to train on there.")
+        raise UserError(f"{printable(train.path)} holds no images. Put those to train on there.")
     if unused := [f.prefix for f in top.filled() if f not in (train, *tests)] + top.images():
         notes.append(
             f"Not used: {some(unused)}. Beside {train.name}/, only class folders in test/, val/, "
@@ -120,7 +124,7 @@ def _class_folders(
         return filled
     if not is_top:
         raise UserError(
-            f"Images lie directly in {train.path}, so their class is unknown: "
+            f"Images lie directly in {printable(train.path)}, so their class is unknown: "
             f"{some([file.removeprefix(train.prefix) for file in loose], 3)}.\n"
             f"Move each into the folder of its class, or {_AS_CLASSES} to train on them without "
             "a label."
@@ -165,13 +169,13 @@ def _test_classes(test: Folder, train: Folder, has_other: bool) -> dict[str, Fol
     other = ", or score on another folder with --config.data.test_split" if has_other else ""
     if loose := [file.removeprefix(test.prefix) for file in test.images()]:
         raise UserError(
-            f"Images lie directly in {test.path}, so their class is unknown: {some(loose, 3)}.\n"
-            f"Move each into the folder of its class{other}."
+            f"Images lie directly in {printable(test.path)}, so their class is unknown: "
+            f"{some(loose, 3)}.\nMove each into the folder of its class{other}."
         )
     named, known = by_name(test.filled()), {composed(folder.name) for folder in train.folders()}
     if unknown := [name for name in named if name not in known]:
         raise UserError(
-            f"{test.path} has classes that the training images lack: {some(unknown)}.\n"
+            f"{printable(test.path)} has classes that the training images lack: {some(unknown)}.\n"
             f"Give each class the same folder name in both{other}."
         )
     return named

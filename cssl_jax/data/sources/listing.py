@@ -12,7 +12,7 @@ import numpy as np
 from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.images.decode import decode
 from cssl_jax.data.images.inspection import inspect
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 from cssl_jax.system import paths
 
 
@@ -48,7 +48,7 @@ class Listing:
             read=lambda i, size: decode(root / names[i], size, str(root / names[i])),
             identify=lambda i: str(digests[i]),
             name=lambda i: str(root / names[i]),
-            origin=origin,
+            origin=printable(origin),
             cache_key=key,
             domain_names=tuple(domain_names),
             domains=np.array(self.domains, np.int32) if domain_names else None,
@@ -67,9 +67,9 @@ class Listing:
                 missing.append(name)
         if missing:
             raise UserError(
-                f"{len(missing):,} of {len(self.paths):,} images are missing from {self.root}: "
-                f"{some(missing, 3)}.\nPaths start at that folder. Restore the images, or remove "
-                "what names them."
+                f"{len(missing):,} of {len(self.paths):,} images are missing from "
+                f"{printable(self.root)}: {some(missing, 3)}.\nPaths start at that folder. Restore "
+                "the images, or remove what names them."
             )
         return digest(lines)
 

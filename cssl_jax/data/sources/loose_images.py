@@ -9,7 +9,7 @@ from PIL import Image
 from cssl_jax.data.images.decode import as_shown, decode_whole
 from cssl_jax.data.sources import manifests, walking
 from cssl_jax.data.sources.listing import as_stored
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 from cssl_jax.system import paths
 
 ImageLike = str | os.PathLike | Image.Image | np.ndarray
@@ -27,9 +27,9 @@ def find(path: Path, notes: list[str]) -> list[Path]:
             )
         if found := [path / file for file in files if walking.is_image(file)]:
             return found
-        raise UserError(f"{path} holds no images. {notes[-1] if unread else remedy}")
+        raise UserError(f"{printable(path)} holds no images. {notes[-1] if unread else remedy}")
     if not path.exists():
-        raise UserError(f"{path} does not exist. {remedy}")
+        raise UserError(f"{printable(path)} does not exist. {remedy}")
     if manifests.is_manifest(path.name):
         entries, root = manifests.parse(path, notes), path.parent
         return [root / as_stored(root, entry.path) for entry in entries]
@@ -51,7 +51,8 @@ def shown(image: ImageLike, name: str) -> Image.Image:
     try:
         return as_shown(image)
     except Exception as error:  # Pillow decodes a file only now, and can raise nearly anything.
-        raise UserError(f"Cannot read {name}: {error}. Repair or remove it.") from error
+        reason = printable(error) or type(error).__name__
+        raise UserError(f"Cannot read {name}: {reason}. Repair or remove it.") from error
 
 
 def _from_array(pixels: np.ndarray, name: str) -> Image.Image:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
 from cssl_jax.data.sources import splits, tables, walking
 from cssl_jax.data.sources.listing import Listing, as_stored, composed, natural
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 
 _COLUMNS = {
     "path": ("path", "file", "filename", "filepath", "image", "imagepath", "imgpath"),
@@ -40,8 +40,8 @@ def read(file: Path, settings: DataSettings) -> Dataset:
     ignored = tuple(entry.path for entry in listed if walking.is_clutter(entry.path))
     if not any(entry.split == "train" for entry in entries):
         raise UserError(
-            f"{file} has no image whose split is train. Mark those to train on, or remove the "
-            "column split, and some of each class are held out."
+            f"{printable(file)} has no image whose split is train. Mark those to train on, or "
+            "remove the column split, and some of each class are held out."
         )
     if settings.labels == "none":
         entries = [entry._replace(label="") for entry in entries]
@@ -67,10 +67,10 @@ def read(file: Path, settings: DataSettings) -> Dataset:
 def parse(file: Path, notes: list[str]) -> list[Entry]:
     columns, rows = tables.read(file, _COLUMNS, notes)
     if not rows:
-        raise UserError(f"{file} lists no images. Add a row for each, below the header.")
+        raise UserError(f"{printable(file)} lists no images. Add a row for each, below the header.")
     entries, lines, spellings = [], dict[str, int](), dict[tuple[str, str], str]()
     for line, row in rows:
-        place = f"{file}, line {line}"
+        place = f"{printable(file)}, line {line}"
         entry = _entry(file.parent, row, place)
         # A split may be left out for an image without a label, which can only be trained on.
         for column in columns:
@@ -78,7 +78,8 @@ def parse(file: Path, notes: list[str]) -> list[Entry]:
                 raise UserError(f"{place}, has no {column}. Fill it in, or remove the row.")
         if lines.setdefault(entry.path, line) != line:
             raise UserError(
-                f"{place}, lists {entry.path} again, after line {lines[entry.path]}. Keep one."
+                f"{place}, lists {printable(entry.path)} again, after line {lines[entry.path]}. "
+                "Keep one."
             )
         for column, name in ("label", entry.label), ("task", entry.task):
             if (other := spellings.setdefault((column, _loosely(name)), name)) != name:

@@ -10,7 +10,7 @@ from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.sources import domain_lists, folders, manifests, streams
 from cssl_jax.data.sources.public import digits, tfds_prepare, tfds_records, torchvision_files
 from cssl_jax.data.sources.walking import Folder
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 from cssl_jax.system import paths
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def load(
     """As `read`, and tells the user how the data were read and what is left out."""
     dataset = read(settings, domains, past, key)
     for note in dataset.notes:
-        log.info("%s", note)
+        log.info("%s", printable(note))
     if faults := dataset.faults:
         counted = f"{len(faults):,} of {len(faults) + len(dataset.labels):,} images cannot be read"
         if settings.unreadable == "refuse":
@@ -100,7 +100,7 @@ def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key
         fault = "is a file; if it is an archive, unpack it" if root.exists() else "does not exist"
         if root.suffix.lower() in (".xlsx", ".xls", ".ods"):
             fault = "is a spreadsheet; save it as CSV"
-        raise UserError(f"{key} is {root}, which {fault}.\n{_remedy(name, key)}")
+        raise UserError(f"{key} is {printable(root)}, which {fault}.\n{_remedy(name, key)}")
     if folder := torchvision_files.find(name, root):
         return torchvision_files.read(name, folder)
     top = Folder(root)
@@ -116,7 +116,7 @@ def _from_path(settings: DataSettings, domains: Sequence[str], stream: bool, key
     if not (top.has_images if name == "folder" else has_split):
         held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
         raise UserError(
-            f"No data set was found in {root}, which holds {held}.\n{_remedy(name, key)}"
+            f"No data set was found in {printable(root)}, which holds {held}.\n{_remedy(name, key)}"
         )
     return folders.read(top, settings) if name == "folder" else _public_folders(top, settings, key)
 
@@ -129,8 +129,8 @@ def _public_folders(top: Folder, settings: DataSettings, key: str) -> Dataset:
     dataset = folders.read(top, dataclasses.replace(settings, test_fraction=0), only)
     if not dataset.is_test.any():
         raise UserError(
-            f"{settings.name} needs its own test images, and {top.path} has none in class folders."
-            f"\n{_remedy(settings.name, key)}"
+            f"{settings.name} needs its own test images, and {printable(top.path)} has none in "
+            f"class folders.\n{_remedy(settings.name, key)}"
         )
     return dataset
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
 from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -23,7 +23,7 @@ def choose_test(present: Sequence[str], settings: DataSettings, notes: list[str]
         raise UserError(f"The data have both {matches[0]} and {matches[1]}. Keep one.")
     if not matches:
         raise UserError(
-            f"data.test_split is {wanted}, but the labelled splits to score on are: "
+            f"data.test_split is {printable(wanted)}, but the labelled splits to score on are: "
             f"{some(present)}. Name one of them, or leave it empty."
         )
     if len(present) > 1 and not wanted:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from cssl_jax.data.sources import text_files
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -38,7 +38,7 @@ def read(
             continue
         if any(cells[len(header) :]):
             raise UserError(
-                f"{file}, line {line}, has more cells than the header. "
+                f"{printable(file)}, line {line}, has more cells than the header. "
                 f"Put quotes around a value that contains {delimiter!r}."
             )
         cells += [""] * len(header)
@@ -59,7 +59,7 @@ def _header(
     ]
     if not candidates:
         raise UserError(
-            f"{file} has no header. Its first row must name the columns, as in "
+            f"{printable(file)} has no header. Its first row must name the columns, as in "
             f"{','.join(columns)}. Only {required[0]} is required."
         )
     _, line, _, delimiter, cells = min(candidates)
@@ -78,7 +78,7 @@ def _rows(file: Path, text: str, delimiter: str, header_line: int = 0) -> Iterat
     except csv.Error as error:
         if header_line:
             raise UserError(
-                f"{file} is no valid CSV at line {header_line + reader.line_num}. "
+                f"{printable(file)} is no valid CSV at line {header_line + reader.line_num}. "
                 "Look for a stray quote up to there."
             ) from error
 
@@ -90,8 +90,8 @@ def _places(file: Path, header: list[str], columns: Mapping[str, Sequence[str]])
         found = [i for i in found if _heading(header[i]) == column] or found
         if len(found) > 1:
             raise UserError(
-                f"In {file} both {header[found[0]]!r} and {header[found[1]]!r} could be the "
-                f"{column}. Head one of them {column!r}, and the other something else."
+                f"In {printable(file)} both {header[found[0]]!r} and {header[found[1]]!r} could be "
+                f"the {column}. Head one of them {column!r}, and the other something else."
             )
         if found:
             places[column] = found[0]

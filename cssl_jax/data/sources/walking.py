@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from cssl_jax.data.sources.listing import natural
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.system import paths
 
 _READ = {"avif", "bmp", "gif", "png", "webp", "tif", "tiff"}
@@ -69,7 +69,9 @@ class Folder:
     def _folders(self) -> dict[str, Self]:
         real, found = paths.absolute(self.path), {}
         if real in self.above:
-            raise UserError(f"{self.path} is a link to a folder that holds it. Remove the link.")
+            raise UserError(
+                f"{printable(self.path)} is a link to a folder that holds it. Remove the link."
+            )
         for name, is_folder in self._entries:
             if is_folder and not _is_hidden(name):
                 prefix = f"{self.prefix}{name}/"
@@ -86,7 +88,7 @@ class Folder:
                     found = [(entry.name, entry.is_dir()) for entry in entries]
         except OSError as error:
             raise UserError(
-                f"Cannot list {self.path}: {error}. Make it readable, or move it away."
+                f"Cannot list {printable(self.path)}: {error}. Make it readable, or move it away."
             ) from error
         return sorted(found, key=lambda entry: natural(entry[0]))
 

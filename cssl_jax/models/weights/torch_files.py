@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from cssl_jax.errors import UserError, first_line
+from cssl_jax.errors import UserError, first_line, printable
 
 _TYPES: dict[str, Any] = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": jnp.bfloat16}
 _TYPES |= {"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"}
@@ -26,8 +26,8 @@ def read(content: bytes, path: Path) -> dict[str, np.ndarray]:
         return dict(_tensors(saved, ()))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise UserError(
-            f"Cannot read {path} as a file of torch.save ({first_line(error)}). Download it again, "
-            "or save its state dict with safetensors.torch.save_file."
+            f"Cannot read {printable(path)} as a file of torch.save ({first_line(error)}). "
+            "Download it again, or save its state dict with safetensors.torch.save_file."
         ) from error
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.models.heads import Whitening
 from cssl_jax.models.model import Model
 from cssl_jax.models.weights import torch_names
@@ -40,7 +40,7 @@ def from_bytes(content: bytes, path: Path) -> dict[str, np.ndarray]:
         }
     except (KeyError, safetensors.SafetensorError) as error:
         raise UserError(
-            f"Cannot read {path} as safetensors: {error}. Restore or replace it."
+            f"Cannot read {printable(path)} as safetensors: {error}. Restore or replace it."
         ) from error
     version = metadata(content).get("format_version", "")
     storage.check_version(int(version) if version.isdecimal() else 0, path)

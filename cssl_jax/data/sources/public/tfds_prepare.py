@@ -17,7 +17,7 @@ from typing import Any
 
 import filelock
 
-from cssl_jax.errors import UserError, nearest
+from cssl_jax.errors import UserError, nearest, printable
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +43,22 @@ def prepare(name: str, download: bool) -> Path:
     absent = [url for url, filename in needed.items() if not (manual / filename).exists()]
     if absent and builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
         files = ", ".join(needed[url] for url in absent)
-        raise UserError(f"TFDS cannot download {name} itself: it needs {files} in {manual}.")
+        raise UserError(
+            f"TFDS cannot download {name} itself: it needs {files} in {printable(manual)}."
+        )
     if absent or not needed:
         if not download:
-            raise UserError(f"{name} is not in {home()}, and data.download is False.")
+            raise UserError(f"{name} is not in {printable(home())}, and data.download is False.")
         if absent and (reason := _why_unreachable(absent[0])):
             raise UserError(
-                f"{name} is not in {home()}, and {absent[0]} is out of reach ({reason})."
+                f"{name} is not in {printable(home())}, and {absent[0]} is out of reach ({reason})."
             )
     if importlib.util.find_spec("tensorflow") is None:
         raise UserError(
             f"TFDS needs TensorFlow to prepare {name}. "
             "In the checkout, run: pip install -e '.[download]'"
         )
-    log.info("Preparing %s in %s. This happens once.", name, builder.data_dir)
+    log.info("Preparing %s in %s. This happens once.", name, printable(builder.data_dir))
     quiet = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "3"}
     home().mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:

@@ -14,7 +14,7 @@ from cssl_jax.data.images import cache
 from cssl_jax.data.images.decode import decode
 from cssl_jax.data.sources.listing import natural
 from cssl_jax.data.sources.public.tfds_prepare import SUBFOLDER
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.system import paths
 
 
@@ -44,7 +44,7 @@ def read(folders: Sequence[Path], settings: DataSettings, domains: Sequence[str]
         is_test=split_of % 2 == 1,
         read=lambda i, size: splits[split_of[i]].read(int(index_in_split[i]), size),
         identify=lambda i: f"{splits[split_of[i]].name} {index_in_split[i]}",
-        origin=f"TFDS's {builders[0].info.name} in {folders[0].parent}",
+        origin=f"TFDS's {builders[0].info.name} in {printable(folders[0].parent)}",
         cache_key=digest(split.key for split in splits),
         domain_names=tuple(domains),
         domains=split_of // 2 if domains else None,

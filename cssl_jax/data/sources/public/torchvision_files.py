@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cssl_jax.data.dataset import Dataset, from_arrays
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 
 Split = tuple[np.ndarray, np.ndarray]  # Images and labels.
 Contents = tuple[list[str], Split, Split]  # Class names, train and test.
@@ -102,7 +102,7 @@ def read(name: str, folder: Path) -> Dataset:
                 raise ValueError("its images, labels and class names do not match")
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise UserError(
-            f"Cannot read {folder} as {name}: {error}\nUnpack or download it again."
+            f"Cannot read {printable(folder)} as {name}: {error}\nUnpack or download it again."
         ) from error
     images, labels = (np.concatenate(both) for both in zip(train, test, strict=True))
     is_test = np.arange(len(labels)) >= len(train[1])
