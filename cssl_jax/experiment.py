@@ -13,21 +13,13 @@ from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Loader, Task
 from cssl_jax.errors import DivergedError, UserError, explaining_memory
 from cssl_jax.models import Model
-from cssl_jax.runs import (
-    announcement,
-    directory,
-    plasticity,
-    pretrained,
-    provenance,
-    resume_checks,
-    rollback,
-    verdicts,
-)
+from cssl_jax.runs import announcement, directory, pretrained, provenance, resume_checks, rollback
 from cssl_jax.runs.directory import Run
-from cssl_jax.runs.guard import Guard
+from cssl_jax.runs.judging import plasticity, verdicts
+from cssl_jax.runs.judging.guard import Guard
+from cssl_jax.runs.judging.scoring import Scorer
 from cssl_jax.runs.results import Results
 from cssl_jax.runs.resume import States
-from cssl_jax.runs.scoring import Scorer
 from cssl_jax.system import formats
 from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.loop import Trainer
@@ -57,6 +49,7 @@ def train(plan: Plan, path: Path) -> Outcome:
     start = None
     if plan.encoder.init_from and not earlier:
         plan, start = pretrained.downloaded(Run.find(path), plan) or pretrained.load(plan)
+        checks.check_devices(plan, training=True)  # Now that the images' size is known.
     trained_on = np.concatenate([task.train for task in tasks if not task.held_out])
     with directory.lock(path), Loader(dataset, plan.data, trained_on) as loader:
         run = resume_checks.prepare(path, plan, data)
@@ -134,11 +127,13 @@ def _train_and_judge(
     stage = int(state.task)
     try:
         with trainer.saving_on_signal():
-            state = trainer.train(state, images := states.images[stage])
+            was_saved, images = int(state.step) == int(state.steps), states.images[stage]
+            state = trainer.train(state, images)
             if not guard:
                 trainer.save(state := trainer.end(state, images), ended=True)
                 return state, None
-            trainer.save(state, ended=False)  # Judging takes a while, and may be stopped.
+            if not was_saved:  # Judging takes a while, and may be stopped.
+                trainer.save(state, ended=False)
         if kept := guard.judge(states, trainer, state):
             trainer.save(kept[0], ended=True)
         return kept

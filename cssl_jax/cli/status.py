@@ -24,7 +24,7 @@ def status(run: str, json: bool, every: bool) -> str:
     shown = found["tasks"] if every else found["tasks"][-_TASKS:]
     if len(shown) < len(found["tasks"]):
         lines.append(f"These are the last {_TASKS} of {len(found['tasks'])} tasks; see --all.")
-    rows = [[str(t["task"]), printable(t["name"]), t["state"], _keys(t["changes"])] for t in shown]
+    rows = [[str(t["task"]), t["name"], t["state"], _keys(t["changes"])] for t in shown]
     lines += ["", *tables.lines([["Task", "Name", "State", ""], *rows], words=(1, 2, 3))]
     if words := summary.verdicts([task["verdict"] for task in shown if task["verdict"]], every):
         lines += ["", *words]

@@ -65,7 +65,9 @@ def _tasks(outcome: Outcome) -> list[str]:
     lines = ["Tasks"]
     for i, task in enumerate(outcome.run.tasks):
         counts = f"{task['train_images']:,} to train on, {task['test_images']:,} to score"
-        lines.append(f"  {i}: {task['name']} ({'held out; ' if task['held_out'] else ''}{counts})")
+        lines.append(
+            f"  {i}: {printable(task['name'])} ({'held out; ' if task['held_out'] else ''}{counts})"
+        )
     if outcome.run.history.verdicts:  # Their drift is of one set of images, and these rows are not.
         return lines
     return lines + _features(outcome.results, outcome.run.encoder_names)
@@ -80,7 +82,7 @@ def _answers(outcome: Outcome, answers: Sequence[answer.Answer]) -> list[str]:
     if len(answers) > _ANSWERS:
         lines.append(f"These are the last {_ANSWERS} of {len(answers)} scored tasks.")
     for about, rows in answers[-_ANSWERS:]:
-        lines += ["", f"{about}:", *_table(rows)]
+        lines += ["", f"{printable(about)}:", *_table(rows)]
     if not answers:
         flag = "--config.evaluation.transfer.path=labelled/"
         lines += [
@@ -108,7 +110,7 @@ def _features(results: Results, labels: Sequence[str]) -> list[str]:
 def _caption(entry: Evaluation) -> str:
     settings = entry["settings"]
     if "tasks" in entry:
-        scored, source = f"{entry['tasks'][0]['name']}'s", "its"
+        scored, source = f"{printable(entry['tasks'][0]['name'])}'s", "its"
     else:
         scored = "each task's"
         source = "all tasks'" if settings.get("scope") == "shared" else "that task's"

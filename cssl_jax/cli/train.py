@@ -10,7 +10,8 @@ from cssl_jax.config.plan import resolve
 from cssl_jax.config.run_names import run_name
 from cssl_jax.data.images import cache
 from cssl_jax.errors import UserError
-from cssl_jax.runs import changes, verdicts
+from cssl_jax.runs import changes
+from cssl_jax.runs.judging import verdicts
 from cssl_jax.system import paths, process
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cssl_jax.data.class_lists import PAPER_ORDER
 from cssl_jax.data.dataset import UNLABELLED, Dataset
 from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
-from cssl_jax.errors import UserError, nearest, some
+from cssl_jax.errors import UserError, listed, nearest, printable, some
 from cssl_jax.fields import Fraction, Natural
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class Scenario:
         for i, (name, images, scored) in enumerate(parts):
             if not len(images) and (kind != "stream" or len(scored)):  # A stream's may be gone.
                 raise UserError(
-                    f"Task {i} ({name}) has no training images in {dataset.origin}.\n"
+                    f"Task {i} ({printable(name)}) has no training images in {dataset.origin}.\n"
                     "Add images, remove the empty folders, or lower scenario.num_tasks."
                 )
             rng = generator(Purpose.FRACTION, seed, i)
@@ -161,7 +161,7 @@ class Scenario:
             )
         return [
             (
-                some([dataset.classes[label] for label in group], 4),
+                listed([dataset.classes[label] for label in group], 4),
                 train[np.isin(dataset.labels[train], group)],
                 test[np.isin(dataset.labels[test], group)],
             )

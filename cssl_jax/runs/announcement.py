@@ -10,7 +10,7 @@ from cssl_jax.config import checks
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Task
 from cssl_jax.ops import parallel
-from cssl_jax.runs.scoring import Scorer
+from cssl_jax.runs.judging.scoring import Scorer
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cssl_jax.config.plan import Plan
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.models import Model
 from cssl_jax.models.weights import torch_names
 from cssl_jax.runs import provenance
@@ -42,7 +42,7 @@ class States:
         if gone and gone[-1] >= trained:
             raise UserError(
                 f"Task {gone[-1]} has not ended, and its images are gone. Restore "
-                f"{run.tasks[gone[-1]]['name']}, or go on without it:\n"
+                f"{printable(run.tasks[gone[-1]]['name'])}, or go on without it:\n"
                 f"  {run.rollback_command(trained)}"
             )
         if gone or not at:

@@ -12,7 +12,7 @@ from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Dataset, Task
 from cssl_jax.data.dataset import Deliveries
 from cssl_jax.data.sources.deliveries import Past
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 from cssl_jax.runs import rollback
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import agreeing
@@ -158,7 +158,8 @@ def _refuse(difference: str | None, run: Run, dataset: Dataset, remedy: str = ""
     )
     if difference:
         raise UserError(
-            f"The data in {dataset.origin} are not those of {run.path}: {difference}.\n{remedy}"
+            f"The data in {dataset.origin} are not those of {run.path}: "
+            f"{printable(difference)}.\n{remedy}"
         )
 
 

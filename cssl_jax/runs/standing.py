@@ -6,8 +6,8 @@ from typing import Any
 from cssl_jax.data.sources.listing import composed
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError
-from cssl_jax.runs import verdicts
 from cssl_jax.runs.directory import Run
+from cssl_jax.runs.judging import verdicts
 from cssl_jax.system import formats, paths
 
 

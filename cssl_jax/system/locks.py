@@ -5,7 +5,6 @@ import errno
 import logging
 import os
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from cssl_jax.errors import UserError
-from cssl_jax.system import formats, paths, storage
+from cssl_jax.system import console, formats, paths, storage
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ def _lease(directory: Path) -> Iterator[None]:
             with contextlib.suppress(Exception):  # The next renewal may get through.
                 if not (read() or holder).startswith(holder):
                     # It was silent for too long. Even a last save would harm the other's run.
-                    print(f"Error: another process has taken {directory} over.", file=sys.stderr)
+                    console.show_error(f"another process has taken {directory} over.")
                     os._exit(2)
                 renew()
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 import streams
@@ -137,6 +138,7 @@ def test_without_labels_a_task_is_not_judged(command, tmp_path):
     assert 0 < second["neighbours"] == pytest.approx(harm.drift(*rows), abs=1)
 
 
+@pytest.mark.slow
 def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_path, monkeypatch):
     run = tmp_path / "run"
     command(*guarded("day1"))
@@ -149,7 +151,8 @@ def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_pat
     )
     assert outcomes(run) == ["accepted"] * 2
 
-    def flooded(self, state, images):
+    def flooded(self, state, images, train=streams.Trainer.train):
+        state = jax.tree.map(np.array, train(self, state, images))
         state.model.params["encoder"]["bn1"]["bias"] += 1e6
         return state
 

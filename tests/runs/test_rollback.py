@@ -20,6 +20,7 @@ from cssl_jax.system import storage
 from cssl_jax.training.monitor import Monitor
 
 METHODS = "moco,cassle"
+STILL = "--config.optimizer.learning_rate=1e-12", "--config.optimizer.warmup_from=0"
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +60,8 @@ def test_a_rollback_that_is_stopped_is_finished_by_the_next_command(
     run, command, tmp_path, monkeypatch
 ):
     expected = tiny.outcome(run)
-    for name in "move", "write_bytes":
-        for calls in range(1, 5):
+    for name, places in ("move", (0, 1, 3)), ("write_bytes", (1, 4, 6, 7)):
+        for calls in places:
             copy, count = shutil.copytree(run, tmp_path / f"{name}{calls}"), iter(range(99))
             interrupt(monkeypatch, storage, name, lambda *_, n=calls, c=count: next(c) == n)
             command("rollback", copy, "--to=0", status=130)
@@ -87,14 +88,15 @@ def test_skipped_tasks_leave_no_trace(run, command, tmp_path):
     assert [task["name"] for task in status(command, run)["tasks"]] == ["day1", "day3"]
 
 
+@pytest.mark.slow
 def test_beyond_the_kept_ends_a_run_goes_on_from_the_encoder(run, command, tmp_path):
     arrive(tmp_path / "inbox", "day4")
     command("train", f"--workdir={run}")
     assert "from the encoder alone" in command("rollback", run, "--to=0")
-    text = command("train", f"--workdir={run}", "--config.optimizer.learning_rate=1e-12")
+    text = command("train", f"--workdir={run}", *STILL)
     assert "goes on from its encoder alone" in text
-    np.testing.assert_allclose(*(weights(run, t)["conv1.weight"] for t in (0, 3)), atol=0.01)
-    assert abs(weights(run, 0)["conv1.weight"] - weights(run, None)["conv1.weight"]).max() > 0.02
+    np.testing.assert_allclose(*(weights(run, t)["conv1.weight"] for t in (0, 3)), atol=1e-7)
+    assert abs(weights(run, 0)["conv1.weight"] - weights(run, None)["conv1.weight"]).max() > 1e-3
 
 
 def test_a_damaged_checkpoint_whose_folders_are_gone(run, command, tmp_path):
@@ -110,6 +112,7 @@ def test_a_damaged_checkpoint_whose_folders_are_gone(run, command, tmp_path):
     assert status(command, run)["current"]["task"] == 3
 
 
+@pytest.mark.slow
 def test_keys_hold_from_the_next_task_that_has_not_begun(run, command, tmp_path, monkeypatch):
     expected = weights(run, 1)
     command("rollback", run, "--to=0")
@@ -133,7 +136,7 @@ def test_keys_hold_from_the_next_task_that_has_not_begun(run, command, tmp_path,
     np.testing.assert_equal(tiny.outcome(run), expected)
 
 
-def test_what_cannot_change_is_refused(run, finished, refused, tmp_path):
+def test_what_cannot_change_is_refused(run, refused, tmp_path):
     before = tiny.contents(run)
     for flag in "encoder.width=8", "seed=1", "objective.queue_size=9", "train.epochs=0":
         assert "cannot change" in refused("train", f"--workdir={run}", f"--config.{flag}")
@@ -141,17 +144,19 @@ def test_what_cannot_change_is_refused(run, finished, refused, tmp_path):
     assert f"cssl-jax train --workdir={run} --config.KEY" in refused(*other)
     assert "Choose one, start" in refused("rollback", run, "--to=7")
     assert tiny.contents(run) == before
-    assert "--to=0" in refused("train", f"--workdir={finished}", "--config.train.epochs=3")
     assert "is not a run yet" in refused("train", f"--workdir={tmp_path}/none")
 
 
+@pytest.mark.slow
 def test_a_lower_rate_rescues_a_task_that_diverged(run, command, refused):
     expected, rate = weights(run, 2), Run.open(run).plan.optimizer.learning_rate
     command("rollback", run, "--to=1")
     flags = "train", f"--workdir={run}", "--config.checkpoint.every_steps=1"
-    assert "--workdir=RUN --config.KEY" in refused(*flags, "--config.optimizer.learning_rate=1e30")
+    wild = "--config.optimizer.learning_rate=1e38", "--config.train.epochs=3"
+    assert "--workdir=RUN --config.KEY" in refused(*flags, *wild)
+    assert Run.open(run).positions()[-1].task == 2
     assert status(command, run)["tasks"][2]["state"] == "diverged"
-    command(*flags, f"--config.optimizer.learning_rate={rate}")
+    command(*flags, f"--config.optimizer.learning_rate={rate}", "--config.train.epochs=1")
     np.testing.assert_equal(weights(run, 2), expected)
 
 
@@ -162,6 +167,7 @@ def test_results_that_are_cut_off_are_rebuilt(run, command):
     assert tiny.results(run) == expected
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_read_from_a_read_only_disk(run):
     script = 'mount --bind "$1" "$1" && mount -o remount,ro,bind "$1" || exit 77; shift; exec "$@"'
     train = [sys.executable, "-m", "cssl_jax.main", "train", f"--workdir={run}"]
@@ -175,6 +181,7 @@ def test_a_finished_run_is_read_from_a_read_only_disk(run):
     assert child.returncode == 0 and "Final accuracy" in child.stdout, child.stderr
 
 
+@pytest.mark.slow
 def test_status_opens_no_device(run, tmp_path):
     arrive(tmp_path / "inbox", "day4")
     asking = [sys.executable, "-m", "cssl_jax.main", "status", run, "--json"]
@@ -182,4 +189,10 @@ def test_status_opens_no_device(run, tmp_path):
     assert (found["new"], found["current"]["file"]) == (
         ["day4"],
         f"{run}/encoders/task-2.safetensors",
+    )
+
+
+def test_keys_for_a_run_that_has_no_next_task_need_a_rollback(finished, refused):
+    assert f"rollback {finished} --to=0" in refused(
+        "train", f"--workdir={finished}", "--config.train.epochs=3"
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, Deliveries
 from cssl_jax.data.sources.listing import natural
-from cssl_jax.errors import NothingYetError, UserError, some
+from cssl_jax.errors import NothingYetError, UserError, printable, some
 
 
 class Member(NamedTuple):
@@ -69,9 +69,9 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
     if not (names := [*past.tasks, *new]):
         fault = f"\n{dataset.faults[0]}" if dataset.faults else ""
         if any(name in folders or "arriving" in why for name, why in deliveries.waiting.items()):
-            raise NothingYetError("\n".join([*notes, "No task is ready yet."]))
+            raise NothingYetError("\n".join([*map(printable, notes), "No task is ready yet."]))
         problem = f"There are no usable images in {dataset.origin}. Add a folder for each task."
-        raise UserError("\n".join([problem, *notes[:3]]) + fault)
+        raise UserError("\n".join([problem, *map(printable, notes[:3])]) + fault)
 
     tasks += new.values()
     domains = np.repeat(np.arange(len(names), dtype=np.int32), [len(own) for own in tasks])
@@ -111,7 +111,7 @@ def _new_tasks(
         known = [owners[contents[i]] for i in own if contents[i] in owners]
         fresh = own[[contents[i] not in owners and contents[i] not in declined for i in own]]
         is_late = name in past.tasks or 2 * len(fresh) <= len(own)
-        later = [i for i, other in enumerate(past.tasks[-1:]) if natural(name) < natural(other)]
+        is_early = any(natural(name) < natural(last) for last in past.tasks[-1:])
         if dataset.is_test[fresh].all() and (is_late or not len(fresh)):
             waiting.pop(name, None)
             if name not in past.tasks:
@@ -123,10 +123,9 @@ def _new_tasks(
             waiting.setdefault(name, "It has {} images, and data.min_images is {}.".format(*counts))
         if name in waiting:
             continue
-        if is_late or (later and name not in past.earlier.waiting):
+        if is_late or (is_early and name not in past.earlier.waiting):
             if settings.new_images == "ask":
-                doubt = _doubt(dataset, past, name, fresh, known, is_late)
-                doubts[doubt[0]] = doubt[1]
+                doubts.update([_doubt(dataset, past, name, fresh, known, is_late)])
                 continue
             if settings.new_images == "ignore":
                 declined.update(contents[i] for i in fresh)
@@ -158,7 +157,8 @@ def _doubt(
 
 
 def _question(doubts: Mapping[str, int], past: Past) -> str:
-    lines = [some(doubts, 3).replace("., ", ". ")]
+    lines = [printable(doubt) for doubt in itertools.islice(doubts, 3)]
+    lines += [f"So it is with {len(doubts) - 3} more folders."] if len(doubts) > 3 else []
     lines.append("To train on them as the next task, add --config.data.new_images=train")
     lines.append("To ignore them from now on, add --config.data.new_images=ignore")
     if past.undoing and (task := min(doubts.values())) < len(past.tasks):

@@ -17,8 +17,9 @@ from cssl_jax.evaluation import features, metrics
 from cssl_jax.evaluation.evaluator import HITS, Evaluator, Scores
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.models import Model
-from cssl_jax.runs import feature_statistics, resume_checks
+from cssl_jax.runs import resume_checks
 from cssl_jax.runs.directory import Run
+from cssl_jax.runs.judging import feature_statistics
 from cssl_jax.runs.results import UNTRAINED
 from cssl_jax.system import hosts, paths
 

@@ -3,8 +3,8 @@
 from cssl_jax.errors import UserError
 from cssl_jax.evaluation import metrics
 from cssl_jax.runs.directory import Run
+from cssl_jax.runs.judging.scoring import Scorer
 from cssl_jax.runs.results import is_sequence
-from cssl_jax.runs.scoring import Scorer
 from cssl_jax.system import paths
 from cssl_jax.system.formats import Evaluation
 

@@ -15,7 +15,7 @@ from cssl_jax.data.sources import readers
 from cssl_jax.evaluation import features, harm
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.models import Model
-from cssl_jax.runs import verdicts
+from cssl_jax.runs.judging import verdicts
 from cssl_jax.runs.resume import States
 from cssl_jax.system import paths
 from cssl_jax.system.formats import Comparison, Drift

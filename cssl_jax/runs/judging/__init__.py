@@ -1,0 +1,1 @@
+"""How good a run's encoders are: their scores, and the guard's verdicts."""
