@@ -23,7 +23,7 @@ GOOD, BAD = (
     1,
     3,
 )  # A good run loses at most so many points in full, and a bad one more than so many.
-RECIPES = {
+RECIPES: dict[str, dict[str, object]] = {
     "last block, 1e-5": {"optimizer.learning_rate": 1e-5, "optimizer.train_last_blocks": 1},
     "last block, 3e-5": {"optimizer.learning_rate": 3e-5, "optimizer.train_last_blocks": 1},
     "1e-5": {"optimizer.learning_rate": 1e-5},

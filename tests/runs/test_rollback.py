@@ -152,11 +152,11 @@ def test_a_lower_rate_rescues_a_task_that_diverged(run, command, refused):
     expected, rate = weights(run, 2), Run.open(run).plan.optimizer.learning_rate
     command("rollback", run, "--to=1")
     flags = "train", f"--workdir={run}", "--config.checkpoint.every_steps=1"
-    wild = "--config.optimizer.learning_rate=1e38", "--config.train.epochs=3"
+    wild = "--config.optimizer.learning_rate=1e30", "--config.optimizer.name=adamw"
     assert "--workdir=RUN --config.KEY" in refused(*flags, *wild)
     assert Run.open(run).positions()[-1].task == 2
     assert status(command, run)["tasks"][2]["state"] == "diverged"
-    command(*flags, f"--config.optimizer.learning_rate={rate}", "--config.train.epochs=1")
+    command(*flags, f"--config.optimizer.learning_rate={rate}", "--config.optimizer.name=lars")
     np.testing.assert_equal(weights(run, 2), expected)
 
 
