@@ -13,7 +13,7 @@ from stored_runs import write_run
 
 import cssl_jax
 from cssl_jax.cli.export import export
-from cssl_jax.evaluation import features
+from cssl_jax.evaluation import features, linear
 from cssl_jax.objectives.whiten import Whiten
 from cssl_jax.training.loop import Trainer
 
@@ -172,6 +172,31 @@ def test_without_labels_the_printed_command_gives_a_score(adapt, photos, command
     assert "use --config=adapt_stream" in text.split("The encoder starts from")[0]
     advice = re.search(r"cssl-jax (evaluate .*)labelled/", text)[1] + str(photos)
     assert "Accuracy on 16 test images of photos:" in command(*advice.split())
+
+
+def test_a_last_task_without_two_classes_says_how_to_get_a_score(adapt, photos, command, tmp_path):
+    shutil.copytree(photos, tmp_path / "inbox/a")
+    command(*adapt(tmp_path / "inbox", config="adapt_stream"))
+    shutil.rmtree(tmp_path / "inbox/a")
+    tiny.write_folders(tmp_path / "inbox/b", classes=1, size=(9, 9))
+    text = command(*adapt(tmp_path / "inbox", changes={}, config="adapt_stream"))
+    assert "is not known" in text and "100.0" not in text and "mean" not in text
+    text = command(*adapt(tmp_path / "inbox/b", "one", {"optimizer.low_rank": 2}))
+    assert "is not known" in text and "100.0" not in text and "trains no weights" in text
+
+
+def test_the_linear_probe_is_not_swamped_by_a_channel_that_was_silent():
+    rng, labels = np.random.default_rng(0), np.arange(250) % 5
+    x = rng.normal(size=(250, 60)) + 4 * np.eye(60)[labels]
+    x[:50, 30:], x[50:, 30:] = 0, 0.2 * abs(x[50:, 30:]) * (rng.random((200, 30)) < 0.1)
+    rows = by_the_formula(x[:50], x[:50] + 0.003 * rng.normal(size=(50, 60)), x)
+    rows[:, 30:] += 1e-4 * rows[:, :30]
+
+    def score(is_whitened):
+        found = linear.classify(rows[:50], labels[:50], rows[50:], is_whitened)
+        return np.mean(found[:, 0] == labels[50:])
+
+    assert score(is_whitened=True) > score(is_whitened=False) + 0.2
 
 
 def test_a_whitened_export_keeps_its_map_as_a_start(adapt, photos, command, tmp_path):

@@ -24,10 +24,11 @@ _ANSWERS, _VERDICTS = 4, 3
 def summarise(outcome: Outcome) -> str:
     run, results, names, files, _ = outcome
     answers = answer.answers(run, results, names)
-    lines = [] if answers or _is_unscored(outcome) else _tasks(outcome)
+    is_unscored = _is_unscored(outcome)
+    lines = [] if answers or is_unscored else _tasks(outcome)
     for name in names:
         entry = results.evaluations[name]
-        if not entry["also"] or (answers and answer.has_answer(entry)):  # Or nothing was scored.
+        if not entry["also"] or is_unscored or (answers and answer.has_answer(entry)):
             continue
         if entry["settings"]["method"] == "attention":
             lines += ["", *_attention(name, entry)]
@@ -35,7 +36,7 @@ def summarise(outcome: Outcome) -> str:
             lines += ["", *_wrap(f"{name}: {_caption(entry)}"), *_tables(entry, run.encoder_names)]
             for text in _metrics(entry, run.encoder_names[0]):
                 lines += _wrap(f"  {text}", "    ")
-    if answers or _is_unscored(outcome):
+    if answers or is_unscored:
         lines += ["", *_answers(outcome, answers)]
     if judged := [*run.history.verdicts.values()]:
         lines += ["", *verdicts(judged), standing.current(run)]
@@ -55,9 +56,14 @@ def verdicts(judged: Sequence[Verdict], every: bool = False) -> list[str]:
 
 
 def _is_unscored(outcome: Outcome) -> bool:
-    """Whether a run that was to be compared with its start has no score at all."""
+    """Whether a run that was to be compared with its start has no score of its last encoder."""
     run, entries = outcome.run, outcome.results.evaluations
-    is_scored = any(entries[name]["also"] for name in outcome.evaluations)
+    is_scored = any(
+        score is not None
+        for name in outcome.evaluations
+        for table in entries[name]["also"].values()
+        for score in [[], *table["trained"]][-1]
+    )
     return run.plan.evaluation.compare and bool(run.stages) and not is_scored
 
 
@@ -76,9 +82,10 @@ def _tasks(outcome: Outcome) -> list[str]:
 def _answers(outcome: Outcome, answers: Sequence[answer.Answer]) -> list[str]:
     run = outcome.run
     start, images = run.plan.encoder.init_from or "a random encoder", run.trained_images
-    lines = [f"The start is {start}. {run.plan.method_names[0]} adapted it to {images:,} images."]
+    method = run.plan.method_names[0] + (" and a whitening map" if run.plan.whitening_step else "")
+    lines = [f"The start is {printable(start)}. {method} adapted it to {images:,} images."]
     if not images:
-        return [f"The start is {start}. No task has changed it."]
+        return [f"The start is {printable(start)}. No task has changed it."]
     if len(answers) > _ANSWERS:
         lines.append(f"These are the last {_ANSWERS} of {len(answers)} scored tasks.")
     for about, rows in answers[-_ANSWERS:]:

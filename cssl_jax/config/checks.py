@@ -15,6 +15,7 @@ from cssl_jax.models import Transformer
 from cssl_jax.objectives.base import Objective
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy
+from cssl_jax.training.optimizers import Optimizer
 
 if TYPE_CHECKING:
     from cssl_jax.config.plan import Plan
@@ -117,6 +118,13 @@ def warn_of_recipe(plan: "Plan", fewest_images: int) -> None:
     epochs = plan.steps(fewest_images) / steps_per_epoch(fewest_images, plan.train.batch_size)
     if objective.takes_gradient and plan.optimizer.warmup_epochs >= epochs:
         log.warning("Each task ends within the warm-up. Consider a lower optimizer.warmup_epochs.")
+    is_tuned = plan.train.steps or plan.optimizer != Optimizer()
+    if is_tuned and plan.evaluation.compare and not objective.takes_gradient:
+        log.warning(
+            "%s trains no weights, so train.steps and optimizer.* have no effect. To train them, "
+            "choose an objective, as in --config=adapt:simclr.",
+            plan.method_names[0],
+        )
     for key in "blur_probability", "solarize_probability":
         if 1 < len(set(given := getattr(augment, key))) <= len(given) < objective.views:
             log.warning(

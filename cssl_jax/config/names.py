@@ -48,6 +48,11 @@ STRATEGIES: dict[str, dict[type, type[Strategy]]] = {
 
 def classes(objective: str, strategy: str) -> tuple[type[Objective], type[Strategy]]:
     """The classes behind two names, or the reason why they do not go together."""
+    if objective in STRATEGIES and objective not in OBJECTIVES:
+        raise UserError(
+            f"There is no objective {objective!r}: that is a strategy, and comes second, as in "
+            f"simclr,{objective}.\n{_choices()}"
+        )
     for kind, name, known in (
         ("objective", objective, OBJECTIVES),
         ("strategy", strategy, STRATEGIES),

@@ -147,8 +147,7 @@ def pretrained(methods: str) -> ConfigDict:
     config.train.update(whiten=config.strategy.name != "glad", log_every_steps=5)
     for section in config.objective, config.strategy:
         _set_where_known(section, projector_hidden_dim=512, predictor_hidden_dim=512)
-    _set_where_known(config.objective, embedding_dim=128, queue_size=1024)
-    _set_where_known(config.objective, mask_size=14)  # DINOv2's patch.
+    _set_where_known(config.objective, embedding_dim=128, queue_size=1024, mask_size=0)
     _weigh_teacher(config, "imagenet")
     return sections.hand_over(config)
 

@@ -38,7 +38,9 @@ def check(hint: Any, value: Any, key: str) -> Any:
         _require(args[1].holds(value), key, value, args[1].words)
         return value
     if origin is Literal:
-        _require(value in args, key, value, "one of " + ", ".join(map(str, args)))
+        _require(
+            value in args, key, value, "one of " + ", ".join(str(each) or "empty" for each in args)
+        )
         return value
     if origin is tuple:
         if key.endswith(".path") and isinstance(value, str | os.PathLike):

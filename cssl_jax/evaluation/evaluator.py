@@ -95,7 +95,7 @@ class Evaluator:
         if settings.protocol == "paper":
             probe = settings.paper
             return probe.classify(encoder, self.views, self.loader, train, unseen, self.seed)
-        return linear.classify(stored, labels, unseen)
+        return linear.classify(stored, labels, unseen, encoder.is_whitened)
 
     def _labelled(self, images: np.ndarray) -> np.ndarray:
         rng, labels = generator(Purpose.LABELS, self.seed), self.loader.dataset.labels[images]

@@ -21,10 +21,16 @@ STRENGTHS = tuple(10 ** np.arange(4, -3.1, -0.5))
 _BLOCK = 8192  # Images whose logits are held at a time.
 
 
-def classify(train: np.ndarray, labels: np.ndarray, test: np.ndarray) -> np.ndarray:
-    """Each test image's top predictions."""
+def classify(
+    train: np.ndarray, labels: np.ndarray, test: np.ndarray, is_whitened: bool = False
+) -> np.ndarray:
+    """Each test image's top predictions.
+
+    Whitened features share one scale. Their map gives a channel that was silent a trace of the
+    others, and a scale of its own would let it swamp the logits of any image in which it fires.
+    """
     classes, labels = np.unique(labels, return_inverse=True)
-    basis = _Basis.of(train)
+    basis = _Basis.of(train, is_whitened)
     problem = _Problem(basis, train, labels, len(classes))
     held = fraction_of_each_class(labels, 0.2, generator(Purpose.PROBE), spare_one=True)
     strength, weights = _choose_strength(problem, held) if held.any() else (1.0, problem.zeros())
@@ -58,10 +64,10 @@ class _Basis:
     variances: np.ndarray
 
     @classmethod
-    def of(cls, features: np.ndarray) -> "_Basis":
+    def of(cls, features: np.ndarray, one_scale: bool = False) -> "_Basis":
         mean = features.mean(axis=0, dtype=np.float64)
         covariance = sum((x - mean).T @ (x - mean) for x in _blocks(features)) / len(features)
-        std = np.sqrt(np.diag(covariance))
+        std = np.sqrt(np.diag(covariance).mean() if one_scale else np.diag(covariance))
         # A feature that varies only by rounding carries nothing.
         scale = np.divide(1, std, np.zeros_like(mean), where=std > 1e-6 * abs(mean))
         variances, axes = np.linalg.eigh(covariance * scale * scale[:, None])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cssl_jax.data import Batch
-from cssl_jax.fields import Count, ProperFraction
+from cssl_jax.fields import Count, Natural, ProperFraction
 from cssl_jax.models import MLP, Model, ViT
 from cssl_jax.models.heads import MAEDecoder, MaskToken
 from cssl_jax.models.transformer import Replaced, Transformer, patchify
@@ -59,20 +59,23 @@ class SimMIM(Masked):
     """
 
     mask_ratio: ProperFraction = 0.6
-    mask_size: Count = 32  # The side of a square, in pixels.
+    mask_size: Natural = 32  # The side of a square, in pixels. 0 for the encoder's stride.
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not isinstance(encoder, Transformer):
-            return "it masks a transformer's patches, so encoder.name must be a ViT or Swin"
-        if encoder.image_size % self.mask_size or self.mask_size % encoder.patch_size:
+            return "it masks a transformer's patches, so encoder.init_from or .name must be a ViT or Swin"
+        if encoder.image_size % (side := self._side(encoder)) or side % encoder.patch_size:
             return (
-                f"objective.mask_size, {self.mask_size}, must divide the image size, "
+                f"objective.mask_size, {side}, must divide the image size, "
                 f"{encoder.image_size}, and be a multiple of the patch size, {encoder.patch_size}"
             )
         return super().refusal(encoder)
 
     def squares(self, encoder: nn.Module) -> int:
-        return (encoder.image_size // self.mask_size) ** 2
+        return (encoder.image_size // self._side(encoder)) ** 2
+
+    def _side(self, encoder: nn.Module) -> int:
+        return self.mask_size or encoder.stride
 
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         pixels = 3 * encoder.stride**2
@@ -80,8 +83,9 @@ class SimMIM(Masked):
 
     def restore(self, model: Model, views: Array, hidden: Array) -> Forward:
         encoder = model.modules["encoder"]
-        squares = hidden.reshape(*hidden.shape[:2], *[encoder.image_size // self.mask_size] * 2, 1)
-        mask = squares.repeat(self.mask_size, axis=2).repeat(self.mask_size, axis=3)
+        side = self._side(encoder)
+        squares = hidden.reshape(*hidden.shape[:2], *[encoder.image_size // side] * 2, 1)
+        mask = squares.repeat(side, axis=2).repeat(side, axis=3)
         where = patchify(mask, encoder.patch_size)[..., 0]
         replaced = Replaced(where, model.params["mask"]["mask_token"])
         tokens, model = model.apply("encoder", views, train=True, replaced=replaced, pooled=False)
@@ -110,7 +114,7 @@ class MAE(Masked):
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not isinstance(encoder, ViT):
-            return "it drops patches, which only a ViT allows, so encoder.name must be one"
+            return "it drops patches, which only a ViT allows, so encoder.init_from or .name must be one"
         if encoder.registers:
             return "its decoder has no place for registers, so choose a model without them"
         if self.decoder_width % self.decoder_heads:

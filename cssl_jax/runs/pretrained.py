@@ -12,6 +12,7 @@ import numpy as np
 
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import DataSettings
+from cssl_jax.data.dataset import digest
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.errors import UserError, some
 from cssl_jax.models import Model
@@ -53,13 +54,19 @@ def downloaded(run: Run | None, plan: Plan) -> tuple[Plan, Start] | None:
     if run and run.plan.encoder.init_from == plan.encoder.init_from and run.has_encoder(None):
         record, completed = provenance.start(run.files), plan.completed_like(run.plan)
         is_same = completed.train_step.encoder == run.plan.train_step.encoder
+        is_same &= plan.is_complete or bool(record and record.get("asked") == _asked(plan))
         if record and record["revision"] and is_same:
             return completed, Start(run.encoder(None), record)
     return None
 
 
+def _asked(plan: Plan) -> str:
+    """What was given of the keys that a model can fill in."""
+    return digest(map(repr, [plan.encoder, plan.data.image_size, plan.data.mean, plan.data.std]))
+
+
 def _load(plan: Plan) -> tuple[Plan, Start]:
-    name = plan.encoder.init_from
+    name, asked = plan.encoder.init_from, _asked(plan)
     try:
         source = _read(name, plan.data.download)
         network = networks.find(source.tensors, plan.encoder.network)
@@ -91,6 +98,7 @@ def _load(plan: Plan) -> tuple[Plan, Start]:
         "revision": source.revision,
         "sha256": source.sha256,
         "network": network.name,
+        "asked": asked,
     }
     return plan, Start(model, record)
 
@@ -157,6 +165,8 @@ def _check_unseen(name: str, stated: Stated, plan: Plan) -> None:
 
 
 def _read(name: str, download: bool) -> published.Published:
+    if name.startswith(("http://", "https://")):
+        raise UserError("For a model on Hugging Face, give only its name: owner/model.")
     path = paths.locate(name)
     if (path / formats.TASKS).exists():
         run = Run.open(path)
@@ -174,8 +184,14 @@ def _read(name: str, download: bool) -> published.Published:
         return dataclasses.replace(published.from_file(path), stated=stated)
     if any((path / file).is_file() for file in published.FILES):
         return published.from_folder(path)
-    is_local = path.suffix in _WEIGHTS_SUFFIXES or path.parent.is_dir()
-    if is_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", name):
+    is_local = path.suffix in _WEIGHTS_SUFFIXES or path.exists()
+    is_a_name = not is_local and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", name)
+    if is_a_name and "@" not in name and path.parent.is_dir():  # A mistyped path stays private.
+        raise UserError(
+            f"At that path there are no weights. If it is a model on Hugging Face, write {name}"
+            f"@main, since there is also a folder {path.parent}."
+        )
+    if not is_a_name:
         raise UserError(
             "At that path there are no weights. Give a run's directory, a file of weights, a "
             "model's folder, or a name on Hugging Face such as timm/resnet18.a1_in1k."

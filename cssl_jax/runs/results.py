@@ -140,11 +140,12 @@ def is_sequence(entry: Evaluation) -> bool:
 
 
 def averaged_tasks(entry: Evaluation) -> list[int]:
-    """Those that the last encoder was trained and scored on. A stream's others may be gone."""
+    """Those that the last scored encoder was trained and scored on. Others may be gone."""
     if "tasks" in entry or not entry["rows"]:
         return list(range(len(entry["untrained"])))
     trained = entry["rows"][-1]
-    return [i for i in trained if entry["accuracy"][-1][i] is not None] or trained
+    scored = ([i for i in trained if row[i] is not None] for row in reversed(entry["accuracy"]))
+    return next(filter(None, scored), trained)
 
 
 def mean_over_trained(entry: Evaluation, row: Sequence[float | None]) -> float | None:

@@ -56,6 +56,7 @@ class StartRecord(TypedDict):
     revision: str | None  # On Hugging Face.
     sha256: str
     network: str  # Its place in a file that wraps it.
+    asked: str  # A digest of the keys as they were before the model filled them in.
 
 
 class Comparison(TypedDict):

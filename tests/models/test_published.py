@@ -77,6 +77,34 @@ def test_a_run_needs_the_hub_only_once(hub, photos, command, tmp_path, monkeypat
     assert (start["name"], start["revision"]) == ("owner/model", "0123456789")
 
 
+def test_a_flag_that_is_dropped_before_any_training_is_gone(
+    hub, photos, command, tmp_path, monkeypatch
+):
+    flags = ["--config=adapt", f"--config.data.path={photos}", f"--workdir={tmp_path}/run"]
+    flags += ["--config.encoder.init_from=owner/model", "--config.evaluation.methods="]
+    for more in ["--config.data.mean=0.1,0.1,0.1"], []:
+        tiny.interrupt(monkeypatch, Trainer, "begin", lambda *_: True)
+        command(*flags, "--config.data.image_size=8", *more, status=130)
+    config = json.loads((tmp_path / "run/config.json").read_text())["config"]
+    assert config["data"]["mean"] == [0.485, 0.456, 0.406]
+
+
+def test_a_folder_with_the_owners_name(hub, weights, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()
+    with pytest.raises(UserError, match="write owner/model@main"):
+        load("owner/model")
+    np.testing.assert_equal(weight_files.tensors_of(load("owner/model@main")[1]), weights)
+
+
+def test_a_resnet_as_a_sequence_of_its_children(weights, tmp_path):
+    places = {"conv1": 0, "bn1": 1, "layer1": 4}
+    parts = {name: name.partition(".") for name in weights}
+    numbered = {f"backbone.{places[a]}.{b}": weights[name] for name, (a, _, b) in parts.items()}
+    save_file(numbered, file := tmp_path / "w.safetensors")
+    np.testing.assert_equal(weight_files.tensors_of(load(file)[1]), weights)
+
+
 @pytest.mark.parametrize(
     ("error", "words"),
     [

@@ -13,6 +13,7 @@ Tensors = dict[str, np.ndarray]
 # A tensor that each kind of encoder has once. What stands before its name leads to a network.
 _MARKS = {
     "layer1.0.conv1.weight": False,
+    "4.0.conv1.weight": False,  # A ResNet as nn.Sequential(*resnet.children()).
     "patch_embed.proj.weight": False,
     "embeddings.patch_embeddings.projection.weight": True,  # Whether the names are transformers'.
     "embedder.embedder.convolution.weight": True,
@@ -37,6 +38,8 @@ _RENAMED = {
     _LAYER + r"layer_scale(\d)\.lambda1": r"blocks.\1.ls\2.gamma",
     _LAYER: r"blocks.\1.",
     r"blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2 trains its blocks in numbered chunks.
+    **{rf"{i}\.": f"{name}." for i, name in enumerate(["conv1", "bn1"])},
+    **{rf"{3 + stage}\.": f"layer{stage}." for stage in range(1, 5)},
     r"embedder\.embedder\.convolution": "conv1",
     r"embedder\.embedder\.normalization": "bn1",
 }
@@ -59,6 +62,8 @@ def find(tensors: Mapping[str, np.ndarray], wanted: str = "") -> Network:
     }
     names = {prefix: prefix.rstrip(".") for prefix in found}
     if not (matching := [prefix for prefix in found if wanted in prefix]):
+        if len(found) == 1:
+            raise UserError(f"It has no network {wanted}, but only one. Leave encoder.network out.")
         if found:
             raise UserError(f"It has no network {wanted}. Choose from {some(names.values(), 9)}.")
         raise UserError(

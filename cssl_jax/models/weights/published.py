@@ -72,7 +72,8 @@ def from_hub(name: str, download: bool) -> Published:
     except FileNotFoundError as error:
         raise UserError(
             f"It is no local path, and its {error} could not be had from Hugging Face "
-            f"({failures[-1]}).\nCheck the name and the connection. {by_hand}"
+            f"({failures[-1]}).\nCheck the name, the connection, and that HF_HUB_OFFLINE is not "
+            f"set. {by_hand}"
         ) from error
     return dataclasses.replace(model, revision=fetched[-1].parent.name)
 

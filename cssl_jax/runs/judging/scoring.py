@@ -156,7 +156,7 @@ class Scorer(contextlib.AbstractContextManager):
                 "There are no labelled %s images, so nothing is scored. %s", evaluation.split, hint
             )
         shared = evaluation.scope == "shared"
-        fewest = 1 if evaluation.transfer else scenario.min_classes
+        fewest = 2 if evaluation.compare else 1 if evaluation.transfer else scenario.min_classes
         if lone := {i for i in tested if len(pooled if shared else tasks[i][1]) < fewest}:
             log.warning(
                 "Task %s is not scored: a classifier would have only one class to choose from. See "
