@@ -63,7 +63,7 @@ class SimMIM(Masked):
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not isinstance(encoder, Transformer):
-            return "it masks a transformer's patches, so encoder.init_from or .name must be a ViT or Swin"
+            return "it masks patches, so encoder.name or .init_from must be a ViT or Swin"
         if encoder.image_size % (side := self._side(encoder)) or side % encoder.patch_size:
             return (
                 f"objective.mask_size, {side}, must divide the image size, "
@@ -114,7 +114,7 @@ class MAE(Masked):
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not isinstance(encoder, ViT):
-            return "it drops patches, which only a ViT allows, so encoder.init_from or .name must be one"
+            return "it drops patches, so encoder.name or .init_from must be a ViT"
         if encoder.registers:
             return "its decoder has no place for registers, so choose a model without them"
         if self.decoder_width % self.decoder_heads:

@@ -36,6 +36,13 @@ class States:
         run, trained = self.run, self.run.trained_stages()
         if not run.has_training():
             return Position(-1, 0, ended=True), self._first(start)
+        # From an encoder alone, an experiment would end otherwise. So that is left to the user.
+        must_go_on = run.plan.scenario.is_open_ended or run.history.rollbacks or not run.stages
+        if not must_go_on and not self.checkpoints.has_whole():
+            raise UserError(
+                f"Every checkpoint is damaged or gone in {run.path}. Restore one from a copy, or go "
+                f"on from the last encoder alone:\n  {run.rollback_command(trained)}"
+            )
         at = self.checkpoints.latest()
         to_come = range(at.task + at.ended if at else 0, len(self.images))
         gone = [i for i in to_come if not len(self.images[i]) and i not in run.history.skipped]

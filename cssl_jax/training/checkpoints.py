@@ -82,6 +82,12 @@ class Checkpoints(contextlib.AbstractContextManager):
         found = hosts.from_first(lambda: self._newest_whole(ended_before))
         return None if found is None else Position(*found)
 
+    def has_whole(self) -> bool:
+        def look() -> bool:
+            return any(not _fault(self.directory / str(n)) for n in numbers(self.directory)[::-1])
+
+        return hosts.from_first(look)
+
     def read(self, position: Position) -> Arrays:
         if not hosts.are_several():
             return self._read(position)
@@ -121,11 +127,10 @@ class Checkpoints(contextlib.AbstractContextManager):
 
     def _newest_whole(self, ended_before: int | None) -> Position | None:
         for number in reversed(numbers(self.directory)):
-            at, sums = _record(folder := self.directory / str(number))
+            at, _ = _record(folder := self.directory / str(number))
             if at and ended_before is not None and not (at.ended and at.task < ended_before):
                 continue
-            wrong = (name for name in sums if storage.checksum(folder / name) != sums[name])
-            if not (fault := next(wrong, None) if at else formats.POSITION):
+            if not (fault := _fault(folder)):
                 return at
             aside = self.directory.parent / formats.SET_ASIDE
             places = (aside / f"damaged-{n}" for n in itertools.count(1))
@@ -159,6 +164,13 @@ def _record(folder: Path) -> tuple[Position | None, dict[str, int]]:
         if str(position.number) == folder.name:
             return position, record.get("files", {})
     return None, {}
+
+
+def _fault(folder: Path) -> str | None:
+    """A file that is damaged."""
+    position, sums = _record(folder)
+    wrong = (name for name in sums if storage.checksum(folder / name) != sums[name])
+    return next(wrong, None) if position else formats.POSITION
 
 
 def _remove_unfinished(directory: Path) -> None:

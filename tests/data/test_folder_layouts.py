@@ -155,7 +155,7 @@ def test_a_streams_tasks_are_in_natural_order_and_each_has_its_own_layout(tmp_pa
         (task.name, len(task.train), len(task.test), data.classes_of(task.train))
         for task in STREAM.tasks(data, 0)
     ] == [("day1", 4, 1, [0]), ("Day2", 5, 0, []), ("day3", 1, 1, [1]), ("day10", 8, 2, [0, 2])]
-    assert "day4, day5: No image that can be read" in told(data)
+    assert "Waiting: day4, day5. No image that can be read" in told(data)
     assert len(data.faults) == 1
 
 

@@ -68,7 +68,7 @@ def test_checkpoints_by_time_are_written_while_training_goes_on(
     after_step(monkeypatch, 4, stepped.set)
     command(*tiny.flags(photos, tmp_path / "run", changes={"checkpoint.every_minutes": 1e-9}))
     assert written == {3: 3, 4: 4, 5: 5, 6: 6, 9: 3, 10: 4, 11: 5, 12: 6}
-    assert {folder.name for folder in (tmp_path / "run/checkpoints").iterdir()} == {"12", "14"}
+    assert {folder.name for folder in (tmp_path / "run/checkpoints").iterdir()} == {"7", "12", "14"}
     np.testing.assert_equal(tiny.outcome(tmp_path / "run"), tiny.outcome(finished))
 
 
