@@ -37,7 +37,7 @@ class States:
         if not run.has_training():
             return Position(-1, 0, ended=True), self._first(start)
         # From an encoder alone, an experiment would end otherwise. So that is left to the user.
-        must_go_on = run.plan.scenario.is_open_ended or run.history.rollbacks or not run.stages
+        must_go_on = run.plan.scenario.is_open_ended or run.history.rollbacks
         if not must_go_on and not self.checkpoints.has_whole():
             raise UserError(
                 f"Every checkpoint is damaged or gone in {run.path}. Restore one from a copy, or go "

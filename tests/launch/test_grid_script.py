@@ -14,6 +14,7 @@ from cssl_jax.config import keys
 from cssl_jax.runs.directory import Run
 
 LAUNCH = Path(__file__).parents[2] / "launch"
+NOTHING = experiment.Outcome(None, None, [], [])
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_every_cell_is_a_valid_command(table, runs, probes, command, monkeypatch
     def score(run, resolved, baseline):
         scored.append((run.path, resolved.evaluation))
 
-    monkeypatch.setattr(experiment, "train", lambda p, path: configs.update({path: p}))
+    monkeypatch.setattr(experiment, "train", lambda p, path: configs.update({path: p}) or NOTHING)
     monkeypatch.setattr(experiment, "evaluate", score)
     monkeypatch.setattr(
         Run, "open", lambda path: Run(path, configs[path].with_precision("float32"))
@@ -84,7 +85,9 @@ def test_a_study_reports_its_runs_and_strategies_share_a_recipe(
     study, runs, command, monkeypatch, no_tables
 ):
     plans = {}
-    monkeypatch.setattr(experiment, "train", lambda p, path: plans.update({path.name: p}))
+    monkeypatch.setattr(
+        experiment, "train", lambda p, path: plans.update({path.name: p}) or NOTHING
+    )
     *trainings, report = commands(study, "--seeds=3", script="evidence.sh")
     for arguments in trainings:
         command(*arguments)

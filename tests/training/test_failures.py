@@ -97,13 +97,15 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, finished, phot
     np.testing.assert_equal(tiny.outcome(finished), expected)
 
 
-def test_where_every_checkpoint_is_damaged_nothing_is_touched(finished, photos, refused):
+def test_where_every_checkpoint_is_damaged_nothing_is_touched(finished, photos, refused, command):
     (finished / "encoders/task-1.safetensors").unlink()
     for folder in (finished / "checkpoints").iterdir():
         flip_a_bit(folder)
     before = tiny.contents(finished)
-    assert "Every checkpoint is damaged" in refused(*tiny.flags(photos, finished))
+    assert "Every checkpoint is damaged" in (message := refused(*tiny.flags(photos, finished)))
     assert tiny.contents(finished) == before
+    command(*message.partition("cssl-jax ")[2].split())
+    assert "from its encoder alone" in command(*tiny.flags(photos, finished))
 
 
 @pytest.mark.parametrize("failing", [0, 3])
