@@ -89,20 +89,20 @@ def _train_tasks(
         announcement.announce(scorer, plans[first], tasks, first, at.run_step)
         monitor = closing.enter_context(Monitor(at.run_step, sum(run.steps), run.path))
 
-        def trainer_of(stage: int) -> Trainer:
-            step, settings = plans[stage].train_step, plans[stage].train
-            return Trainer(step, settings, loader, monitor, checkpoints, features=features)
-
         features = scorer.cache.features
+        trainers = [
+            Trainer(own.train_step, own.train, loader, monitor, checkpoints, features=features)
+            for own in plans
+        ]
         if at.ended:  # The run may have stopped before these two.
             if first:
-                states.store(trainer_of(at.task), state)
+                states.store(trainers[at.task], state)
             _score(scorer, monitor)
-        for stage in range(first, len(images)):
+        for stage, trainer in list(enumerate(trainers))[first : len(images)]:
             is_merged = len(run.stages[stage]) > 1
             label = "All tasks" if is_merged else f"Task {stage} ({stage + 1} of {len(images)})"
             monitor.describe(label)
-            trainer, kept = trainer_of(stage), None
+            kept = None
             if stage in run.history.skipped:
                 verdicts.skip(run, stage)
             else:
@@ -111,10 +111,7 @@ def _train_tasks(
                 if stage > at.task:
                     state = trainer.begin(state, stage, images[stage])
                 kept = _train_and_judge(states, trainer, state, guard)
-            state, encoder = kept or (states.without(stage), None)
-            if not kept:
-                monitor.skip_to(sum(run.steps[: stage + 1]))
-                trainer.save(state, ended=True)
+            state, encoder = kept or (states.pass_over(trainer, stage), None)
             states.store(trainer, state, encoder)
             monitor.describe(f"{label}, scoring")
             _score(scorer, monitor)

@@ -19,6 +19,7 @@ from cssl_jax.report.groups import Snapshot
 from cssl_jax.runs.directory import Run
 
 _GROUPS_WITH_IMAGES = 6
+_BRIEF_BEYOND = 8  # Tasks. A stream writes its report after each.
 _PIXELS_PER_INCH = 120
 _LARGEST_THUMBNAIL, _SMALL_THUMBNAIL = 176, 64
 
@@ -43,8 +44,8 @@ class Report:
         if not any(self.matrices):
             self.notes.append("There are no accuracies: no labelled images have been scored.")
 
-    def html(self, data: Data | None = None) -> bytes:
-        """`data` are those of the only run, if they are open."""
+    def html(self, data: Data | None = None, is_brief: bool = False) -> bytes:
+        """`data` are those of the only run, if they are open. A brief page has no matrices."""
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("cssl_jax.report"),
             autoescape=True,
@@ -56,7 +57,8 @@ class Report:
         environment.globals.update(figures=figures, measures=measures, samples=samples)
         environment.globals.update(words=tables.words, thumbnail=_thumbnail)
         environment.globals.update(columns=columns.ALL, groups_with_images=_GROUPS_WITH_IMAGES)
-        return environment.get_template("page.html").render(report=self, data=data).encode()
+        page = environment.get_template("page.html")
+        return page.render(report=self, data=data, is_brief=is_brief).encode()
 
     def final_matrices(self, evaluation: str) -> dict[str, measures.Matrix]:
         """By group, of those that have got to the end."""
@@ -90,7 +92,8 @@ class Report:
 
 def of_run(run: Run, data: Data | None) -> bytes:
     """One run's HTML. Without `data`, the run's own are opened."""
-    return Report(groups.read([run])).html(data)
+    is_brief = bool(run.plan.evaluation.recent_tasks) and len(run.tasks) > _BRIEF_BEYOND
+    return Report(groups.read([run])).html(data, is_brief)
 
 
 def _thumbnail(pixels: np.ndarray) -> _Image:

@@ -44,9 +44,11 @@ def _record(run: Run, overrides: Mapping[str, str]) -> dict[str, Any]:
     }
     if stage < begun and not new:  # With the same keys it would diverge again.
         stage = begun
-    if new and stage >= len(run.stages) and not plan.scenario.is_open_ended:
+    # The guard's keys also hold for the verdict on a task that is under way.
+    waiting = [key for key in new if run.is_finished() or not key.startswith("guard.")]
+    if waiting and stage >= len(run.stages) and not plan.scenario.is_open_ended:
         raise UserError(
-            f"{min(new)} would hold from the next task, and the run has begun its last. Go back "
+            f"{waiting[0]} would hold from the next task, and the run has begun its last. Go back "
             f"first, or start a new run:\n  {run.rollback_command(max(stage - 1, 0))}"
         )
     checks.check_devices(keys.changed(plan, given), training=True)
@@ -64,7 +66,7 @@ def _record(run: Run, overrides: Mapping[str, str]) -> dict[str, Any]:
     history.write()
     if new:
         log.info("From task %d on: %s.", stage, ", ".join(f"{k}={v}" for k, v in new.items()))
-    if new and stage > run.trained_stages() and stage - 1 not in history.skipped:
+    if waiting and stage > run.trained_stages() and stage - 1 not in history.skipped:
         log.info(
             "Task %d has begun, and keeps its keys. To change those too, stop, and give them again "
             "after: %s",

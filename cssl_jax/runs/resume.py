@@ -84,10 +84,12 @@ class States:
             state = state.pulled_back(run.encoder(last), 0)
         return state
 
-    def without(self, stage: int) -> TrainState:
-        """The state after a stage that is to leave no trace."""
-        step = self.plans[stage].train_step
-        return step.pass_over(self.before(stage), stage, self._classes(stage))
+    def pass_over(self, trainer: Trainer, stage: int) -> TrainState:
+        """Ends a stage that is to leave no trace, and saves that."""
+        state = trainer.train_step.pass_over(self.before(stage), stage, self._classes(stage))
+        trainer.monitor.skip_to(sum(self.run.steps[: stage + 1]))
+        trainer.save(state, ended=True)
+        return state
 
     def forget_from(self, stage: int, results: Results) -> None:
         """Removes what came of the stages that are about to be trained again."""
