@@ -102,7 +102,8 @@ def test_where_every_checkpoint_is_damaged_nothing_is_touched(finished, photos, 
     for folder in (finished / "checkpoints").iterdir():
         flip_a_bit(folder)
     before = tiny.contents(finished)
-    assert "Every checkpoint is damaged" in (message := refused(*tiny.flags(photos, finished)))
+    message = refused(*tiny.flags(photos, finished))
+    assert "Every checkpoint is damaged" in message
     assert tiny.contents(finished) == before
     command(*message.partition("cssl-jax ")[2].split())
     assert "from its encoder alone" in command(*tiny.flags(photos, finished))
