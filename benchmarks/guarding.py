@@ -30,6 +30,7 @@ RECIPES: dict[str, dict[str, object]] = {
     "3e-4": {},
     "1e-3": {"optimizer.learning_rate": 1e-3},
     "3e-4, statistics updated": {"train.batch_norm": "updated"},
+    "3e-3, statistics updated": {"optimizer.learning_rate": 3e-3, "train.batch_norm": "updated"},
 }
 
 

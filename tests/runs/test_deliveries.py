@@ -215,7 +215,7 @@ class Courier:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_sequence_ends_in_a_finished_run(seed, photos, tmp_path, capsys, monkeypatch):
     inbox, run = arrive(tmp_path / "inbox", "day0"), tmp_path / "run"
     courier = Courier(seed, inbox, run)

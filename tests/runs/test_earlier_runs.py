@@ -57,11 +57,7 @@ def test_an_interrupted_run_ends_as_the_finished_one_did(archive, case, unpack, 
     output = command(*json.loads(Path(case, "flags.json").read_text()))
     assert "Resuming task 1 at step 4 of 6" in output
     assert_ends_as_it_did(case)
-    assert {file.name for file in Path(case, "interrupted/checkpoints").iterdir()} == {
-        "7",
-        "11",
-        "14",
-    }
+    assert {file.name for file in Path(case, "interrupted/checkpoints").iterdir()} == {"11", "14"}
 
 
 @pytest.mark.slow

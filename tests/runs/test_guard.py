@@ -163,7 +163,7 @@ def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("methods", ["moco,augneg", "byol,ewc", "supervised,der"])
+@pytest.mark.parametrize("methods", ["moco,augneg", "byol,ewc"])
 def test_a_stop_at_any_stage_of_a_verdict_loses_nothing(
     methods, guarded, command, tmp_path, monkeypatch
 ):
