@@ -81,8 +81,8 @@ def test_every_other_pair_is_refused(methods, reason):
     [
         ("supervised,glad", {"encoder.name": "resnet18"}, "must be a ViT or Swin"),
         ("simmim,finetune", {"encoder.name": "resnet18"}, "must be a ViT or Swin"),
-        ("mae,finetune", {"encoder.name": "resnet18"}, "only a ViT allows"),
-        ("mae,finetune", tiny.SWIN, "only a ViT allows"),
+        ("mae,finetune", {"encoder.name": "resnet18"}, "init_from must be a ViT"),
+        ("mae,finetune", tiny.SWIN, "init_from must be a ViT"),
         ("mae,finetune", {"objective.mask_ratio": 0.99}, "some of its 16 squares, but not all"),
         ("simmim,finetune", {"objective.mask_size": 3}, "must divide the image size"),
         ("mae,finetune", {"data.image_size": 9}, "multiple of encoder.patch_size"),

@@ -124,7 +124,7 @@ def test_what_each_probe_learns_from(scope, photos, monkeypatch):
     resolved = plan.resolve(tiny.config(changes=changes))
     dataset, learned = readers.load(resolved.data), []
 
-    def always_the_first_class(train, labels, test):
+    def always_the_first_class(train, labels, test, is_whitened):
         learned.append(labels.tolist())
         return np.full((len(test), 1), labels[0])
 
