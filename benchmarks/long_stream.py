@@ -3,7 +3,7 @@
     python benchmarks/long_stream.py [--config.KEY=VALUE ...]
 
 Each task has 100 made-up images in four classes, and no folder is ever deleted. The encoder is a
-ResNet-18 at 32 px, so that the work on a task's own images hides little. It needs 4 GB of disk.
+tiny random ResNet, so that the work on a task's own images hides nothing.
 """
 
 import shutil
@@ -18,7 +18,10 @@ import numpy as np
 from PIL import Image
 
 LENGTHS, ROUNDS = (6, 60), 3
-KEYS = "--config.encoder.init_from=timm/resnet18.a1_in1k", "--config.data.image_size=32"
+TINY = {"encoder.init_from": "", "encoder.name": "resnet18", "encoder.pooling": "mean"}
+TINY |= {"encoder.depths": "1,1", "encoder.width": "16", "data.image_size": "32"}
+TINY |= {"data.mean": "0.5,0.5,0.5", "data.std": "0.25,0.25,0.25"}
+KEYS = [f"--config.{key}={value}" for key, value in TINY.items()]
 
 
 def deliver(inbox: Path, task: int, seed: int = 0) -> None:
