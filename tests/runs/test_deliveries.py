@@ -51,6 +51,7 @@ def choices(message):
     ]
 
 
+@pytest.mark.slow
 def test_a_half_copied_folder_waits_and_keeps_its_claim(inbox, flags, command):
     arrive(inbox, "day3", numbers=range(3))
     arrive(inbox, "day4", "day5")
@@ -139,6 +140,7 @@ def test_a_trained_folder_that_loses_images_is_scored_no_more(inbox, flags, comm
     assert [score is None for score in last] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_long_stream_scores_only_recent_tasks_unless_asked(inbox, flags, command, tmp_path):
     arrive(inbox, "day3", "day4")
     whole = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-whole"))

@@ -97,6 +97,7 @@ def test_a_task_is_pulled_back_towards_the_current_weights(guarded, command, tmp
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_small_losses_are_counted_from_the_start(guarded, command, tmp_path, monkeypatch):
     """Each call of `hits` loses two more of the 240 images than the encoder before."""
     known = {}
@@ -128,6 +129,7 @@ def test_whiten_is_pulled_back_by_its_strength(photos, precious, command, tmp_pa
     np.testing.assert_equal(weights(tmp_path / "run", 0), weights(tmp_path / "weak", 0))
 
 
+@pytest.mark.slow
 def test_without_labels_a_task_is_not_judged(command, tmp_path):
     arrive(tmp_path / "inbox", "day1", "day2", labelled=False, numbers=range(20))
     assert "not judged" in command(*streams.flags(tmp_path, {"guard.mode": "on"}))

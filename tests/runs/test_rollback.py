@@ -56,6 +56,7 @@ def test_a_task_that_is_rolled_back_trains_again_bit_for_bit(to, run, photos, co
     np.testing.assert_equal(tiny.outcome(run), expected)
 
 
+@pytest.mark.slow
 def test_a_rollback_that_is_stopped_is_finished_by_the_next_command(
     run, command, tmp_path, monkeypatch
 ):
@@ -74,6 +75,7 @@ def test_a_rollback_that_is_stopped_is_finished_by_the_next_command(
     np.testing.assert_equal(tiny.outcome(copy), expected)
 
 
+@pytest.mark.slow
 def test_skipped_tasks_leave_no_trace(run, command, tmp_path):
     command("rollback", run, "--to=0")
     assert "skips them" in command("rollback", run, "--to=0", "--skip")
@@ -99,6 +101,7 @@ def test_beyond_the_kept_ends_a_run_goes_on_from_the_encoder(run, command, tmp_p
     assert abs(weights(run, 0)["conv1.weight"] - weights(run, None)["conv1.weight"]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_whose_folders_are_gone(run, command, tmp_path):
     shutil.rmtree(tmp_path / "inbox")
     arrive(tmp_path / "inbox", "day4")
