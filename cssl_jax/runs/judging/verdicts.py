@@ -26,7 +26,7 @@ def keep(run: Run, stage: int, fraction: float, attempts: Attempts, drift: Drift
         words = "was kept, but not judged: no labelled images are at hand. See guard.path."
         if drift:
             words += (
-                f" On {drift['images']} images of {drift['name']}, {drift['neighbours']:.0f}% of "
+                f" On {drift['name']} ({drift['images']} images), {drift['neighbours']:.0f}% of "
                 "the nearest neighbours are no longer the start's. That may be for better or worse."
             )
     elif fraction == 1:
