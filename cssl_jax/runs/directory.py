@@ -157,6 +157,12 @@ class Run:
         rollback = self.history.unfinished_rollback
         return min(count, rollback["kept"]) if rollback else count
 
+    def current_copy(self) -> int | None:
+        """The task whose file has the current encoder. A task that was not kept stores a copy."""
+        trained = self.trained_stages()
+        same = self.encoder_tasks[self.history.last_kept(trained) + 1 : trained + 1]
+        return next(filter(self.has_encoder, same), same[0])
+
     def begun_stages(self) -> int:
         """Their tasks and keys are fixed."""
         begun = [*(at.task for at in self.positions()), *self.history.skipped]

@@ -32,6 +32,7 @@ class StoredEncoder:
     run: Run
     task: int | None  # None for the encoder from before any training.
     is_provisional: bool  # The latest was asked for, and a later one is still to come.
+    is_current: bool = False  # As asked for. Then a task that was turned down gives what it kept.
 
     @classmethod
     def choose(cls, path: str | os.PathLike, task: int | str | None) -> Self:
@@ -41,9 +42,7 @@ class StoredEncoder:
         if not stored:
             raise UserError(f"{run.path} has no encoder yet. Train it first.")
         if task is None:
-            kept = run.encoder_tasks[run.history.last_kept(run.trained_stages()) + 1]
-            current = kept if kept in stored else stored[-1]
-            return cls(run, current, stored[-1] != run.encoder_tasks[-1])
+            return cls(run, run.current_copy(), stored[-1] != run.encoder_tasks[-1], True)
         if task == "start" and None in stored:
             return cls(run, None, False)
         if task in stored:
@@ -70,9 +69,9 @@ class StoredEncoder:
     def is_turned_down(self) -> bool:
         """Whether it is a candidate that never became current. One that diverged is not stored."""
         verdict = self.run.history.verdicts.get(self.run.encoder_tasks.index(self.task) - 1)
-        return bool(
-            verdict and not verdict["fraction"] and verdict["cause"] in ("harm", "collapsed")
-        )
+        if self.is_current or not verdict:
+            return False
+        return not verdict["fraction"] and verdict["cause"] in ("harm", "collapsed")
 
     @property
     def has_adapters(self) -> bool:

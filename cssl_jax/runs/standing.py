@@ -31,11 +31,11 @@ def of(run: Run) -> dict[str, Any]:
             state, verdict = "skipped" if stage in history.skipped else state, None
         about = {"task": own[-1], "name": verdicts.name(run, stage), "state": state}
         tasks.append(about | {"verdict": verdict, "changes": history.changes.get(stage, {})})
-    task = run.encoder_tasks[history.last_kept(trained) + 1]
-    file = run.path / formats.ENCODERS / formats.weights_name(task)
+    task, copy = run.encoder_tasks[history.last_kept(trained) + 1], run.current_copy()
+    file = run.path / formats.ENCODERS / formats.weights_name(copy)
     return {
         "current": {"task": "start" if task is None else task, "file": str(file)}
-        if run.has_encoder(task)
+        if run.has_encoder(copy)
         else None,
         "is_finished": run.is_finished(),
         "is_guarded": history.latest(run.plan).guard.is_on,

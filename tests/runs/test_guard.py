@@ -187,3 +187,44 @@ def test_a_stop_at_any_stage_of_a_verdict_loses_nothing(
     command(*broken)
     assert outcomes(tmp_path / "b/run")[0] == "turned down"
     np.testing.assert_equal(tiny.outcome(tmp_path / "b/run"), tiny.outcome(tmp_path / "a/run"))
+
+
+def test_the_default_is_never_a_candidate_that_was_turned_down(
+    guarded, photos, command, tmp_path, monkeypatch
+):
+    """With the supervised objective, whose state grows with each task, turned down or not."""
+    run, images = tmp_path / "run", tiny.pixels(photos / "test")
+    spoil(monkeypatch, {1: RUINED})
+    head = {"evaluation.methods": "knn,head"}
+    command(*guarded("day1", "day2", methods="supervised,finetune", changes=head), status=3)
+    assert outcomes(run) == ["accepted", "turned down"]
+    expected = cssl_jax.load_encoder(run, 0)(images)
+    (run / "encoders/task-0.safetensors").unlink()  # All but the start and the last may go.
+    np.testing.assert_equal(cssl_jax.load_encoder(run)(images), expected)
+    assert not np.allclose(cssl_jax.load_encoder(run, 1)(images), expected)
+    current = json.loads(command("status", run, "--json"))["current"]
+    assert current == {"task": 0, "file": f"{run}/encoders/task-1.safetensors"}
+
+    arrive(tmp_path / "inbox", "day10")
+    command("train", f"--workdir={run}")
+    assert outcomes(run)[2] == "accepted"
+    assert 0 < abs(weights(run, 2)["conv1.weight"] - weights(run, 1)["conv1.weight"]).max() < 1e-2
+    assert weights(run, 2, "heads")["classes"].tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(("misses", "outcome"), [(20, "accepted"), (41, "turned down")])
+def test_an_encoder_below_the_start_may_recover_but_not_sink(
+    misses, outcome, guarded, command, tmp_path, monkeypatch
+):
+    """Of the 240 images the start misses none, and the encoder of an unguarded task 40."""
+    run, lost = tmp_path / "run", iter([0, 40, misses, misses, misses])
+    command(*guarded("day1", changes={"guard.mode": "off"}))
+    arrive(tmp_path / "inbox", "day2")
+
+    def hits(rows, labels):
+        return np.arange(len(labels)) >= (next(lost) if len(labels) == 240 else 0)
+
+    monkeypatch.setattr(harm, "hits", hits)
+    status = 0 if outcome == "accepted" else 3
+    command("train", f"--workdir={run}", "--config.guard.mode=on", status=status)
+    assert outcomes(run) == [outcome]

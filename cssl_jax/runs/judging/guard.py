@@ -101,6 +101,10 @@ class Guard(contextlib.AbstractContextManager):
         found: list[Comparison] = []
         for name, (start, current, candidate), against in sets:
             old, tolerance = {"start": start, "current": current}, self._settings.tolerance
+            harmed = [k for k in against if harm.is_harmed(old[k], candidate, tolerance)]
+            # The current encoder may be below the start already. To refuse a better one is no help.
+            if "start" in harmed and candidate.sum() >= current.sum():
+                harmed.remove("start")
             found.append(
                 {
                     "name": name,
@@ -108,7 +112,7 @@ class Guard(contextlib.AbstractContextManager):
                     "start": _percent(start),
                     "current": _percent(current),
                     "candidate": _percent(candidate),
-                    "harmed": [k for k in against if harm.is_harmed(old[k], candidate, tolerance)],
+                    "harmed": harmed,
                     "too_small": harm.is_too_small(old[against[0]], candidate),
                 }
             )
