@@ -2,7 +2,9 @@
 
 import contextlib
 import difflib
+import os
 import re
+import shlex
 import unicodedata
 from collections.abc import Iterable, Iterator
 
@@ -40,6 +42,21 @@ def printable(text: object) -> str:
         return char if is_shown else ascii(char)[1:-1]
 
     return "".join(map(spell, str(text)))
+
+
+def quoted(path: object) -> str:
+    """For a command that the user may paste into a shell, on one line."""
+    if printable(text := str(path)) == text:
+        return shlex.quote(text)
+    spelt = (
+        chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(text)
+    )
+    return f"$'{''.join(spelt)}'"
+
+
+def number_of(count: int, noun: str) -> str:
+    """'1 image', or '2,000 images'."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

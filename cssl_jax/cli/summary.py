@@ -1,14 +1,13 @@
 """The closing tables, with words for each number."""
 
 import collections
-import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from cssl_jax.cli import tables
-from cssl_jax.errors import printable, some
+from cssl_jax.errors import number_of, printable, quoted, some
 from cssl_jax.evaluation import metrics
 from cssl_jax.experiment import Outcome
 from cssl_jax.report import answer
@@ -40,7 +39,7 @@ def summarise(outcome: Outcome) -> str:
         lines += ["", *_answers(outcome, answers)]
     if judged := [*run.history.verdicts.values()]:
         lines += ["", *verdicts(judged), standing.current(run)]
-    lines += ["", f"All numbers are in {' and '.join(map(str, files))}"]
+    lines += ["", f"All numbers are in {' and '.join(map(printable, files))}"]
     return "\n".join(["", *lines] if lines[0] else lines)
 
 
@@ -83,7 +82,8 @@ def _answers(outcome: Outcome, answers: Sequence[answer.Answer]) -> list[str]:
     run = outcome.run
     start, images = run.plan.encoder.init_from or "a random encoder", run.trained_images
     method = run.plan.method_names[0] + (" and a whitening map" if run.plan.whitening_step else "")
-    lines = [f"The start is {printable(start)}. {method} adapted it to {images:,} images."]
+    adapted = f"{method} adapted it to {number_of(images, 'image')}."
+    lines = [f"The start is {printable(start)}. {adapted}"]
     if not images:
         return [f"The start is {printable(start)}. No task has changed it."]
     if len(answers) > _ANSWERS:
@@ -95,7 +95,7 @@ def _answers(outcome: Outcome, answers: Sequence[answer.Answer]) -> list[str]:
         lines += [
             "Whether that made it better is not known, since no labelled images were scored.",
             "To find out, put a few hundred images into a folder for each class, and run:",
-            f"  cssl-jax evaluate {shlex.quote(str(run.path))} {flag}",
+            f"  cssl-jax evaluate {quoted(run.path)} {flag}",
         ]
     return lines
 

@@ -9,6 +9,7 @@ import numpy as np
 from cssl_jax.config import checks
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Task
+from cssl_jax.errors import number_of
 from cssl_jax.ops import parallel
 from cssl_jax.runs.judging.scoring import Scorer
 
@@ -36,9 +37,9 @@ def _work(plan: Plan, images: Sequence[np.ndarray], steps: int) -> None:
     """`images` are those of each stage that is to come, and `steps` what is left of them."""
     devices, batch_size = parallel.devices(), plan.train.batch_size
     objective = plan.applied_objective
-    work = f"{steps:,} steps of {batch_size} images"
+    work = f"{number_of(steps, 'step')} of {batch_size} images"
     if objective.single_pass:
-        work = f"one pass over {sum(map(len, images)):,} images"
+        work = f"one pass over {number_of(sum(map(len, images)), 'image')}"
     if objective.takes_gradient:
         given, rate = plan.optimizer.learning_rate, plan.optimizer.peak_rate(batch_size)
         work += f", at a peak learning rate of {rate:.3g}"

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +14,7 @@ import numpy as np
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data import Dataset
 from cssl_jax.data.sources import deliveries
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable, quoted
 from cssl_jax.models import ADAPTERS, MLP, Model
 from cssl_jax.models.weights import torch_names, weight_files
 from cssl_jax.runs import provenance
@@ -57,7 +56,9 @@ class Run:
     def open(cls, path: Path) -> Self:
         if run := cls.find(path):
             return run
-        raise UserError(f"{path} is not a run: it has no config.json. Give a run's --workdir.")
+        raise UserError(
+            f"{printable(path)} is not a run: it has no config.json. Give a run's --workdir."
+        )
 
     @classmethod
     def write(cls, path: Path, plan: Plan) -> Self:
@@ -170,7 +171,7 @@ class Run:
 
     def rollback_command(self, kept: int) -> str:
         to = self.encoder_tasks[kept] if kept else "start"
-        return f"cssl-jax rollback {shlex.quote(str(self.path))} --to={to}"
+        return f"cssl-jax rollback {quoted(self.path)} --to={to}"
 
     def positions(self) -> list[checkpoints.Position]:
         found = hosts.from_first(lambda: checkpoints.positions(self.path / formats.CHECKPOINTS))

@@ -18,7 +18,7 @@ from cssl_jax.data import DataSettings
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
 from cssl_jax.data.sources.loose_images import ImageLike
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 from cssl_jax.evaluation.features import finite
 from cssl_jax.models import Model
 from cssl_jax.runs.directory import Run
@@ -40,7 +40,7 @@ class StoredEncoder:
         run = Run.open(paths.locate(path))
         stored = [*filter(run.has_encoder, run.encoder_tasks[: run.trained_stages() + 1])]
         if not stored:
-            raise UserError(f"{run.path} has no encoder yet. Train it first.")
+            raise UserError(f"{printable(run.path)} has no encoder yet. Train it first.")
         if task is None:
             return cls(run, run.current_copy(), stored[-1] != run.encoder_tasks[-1], True)
         if task == "start" and None in stored:
@@ -53,7 +53,7 @@ class StoredEncoder:
             remedy = "It has only its starting one. For that, name no task."
         if run.plan.strategy.merges_tasks:
             remedy = f"A {run.plan.strategy_name} run has one, under its last task. {remedy}"
-        raise UserError(f"{run.path} has no encoder after task {task!r}. {remedy}")
+        raise UserError(f"{printable(run.path)} has no encoder after task {task!r}. {remedy}")
 
     @property
     def about(self) -> str:

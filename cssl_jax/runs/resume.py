@@ -40,8 +40,8 @@ class States:
         must_go_on = run.plan.scenario.is_open_ended or run.history.rollbacks
         if not must_go_on and not self.checkpoints.has_whole():
             raise UserError(
-                f"Every checkpoint is damaged or gone in {run.path}. Restore one from a copy, or "
-                f"go on from the last encoder alone:\n  {run.rollback_command(trained)}"
+                f"Every checkpoint is damaged or gone in {printable(run.path)}. Restore one from "
+                f"a copy, or go on from the last encoder alone:\n  {run.rollback_command(trained)}"
             )
         at = self.checkpoints.latest()
         to_come = range(at.task + at.ended if at else 0, len(self.images))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,10 @@ _LINE_SECONDS = 30
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        if isinstance(record.args, tuple):
+            record.args = tuple(
+                printable(a) if isinstance(a, os.PathLike) else a for a in record.args
+            )
         if hosts.is_first():
             # A bar keeps it above itself.
             print(prefix + _as_text(record.getMessage()), file=sys.stderr)

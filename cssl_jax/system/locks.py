@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.system import console, formats, paths, storage
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _lease(directory: Path) -> Iterator[None]:
             with contextlib.suppress(Exception):  # The next renewal may get through.
                 if not (read() or holder).startswith(holder):
                     # It was silent for too long. Even a last save would harm the other's run.
-                    console.show_error(f"another process has taken {directory} over.")
+                    console.show_error(f"another process has taken {printable(directory)} over.")
                     os._exit(2)
                 renew()
 
@@ -96,4 +96,4 @@ def _lease(directory: Path) -> Iterator[None]:
 
 
 def _in_use(directory: Path) -> UserError:
-    return UserError(f"Another process is using {directory}. Wait for it, or stop it.")
+    return UserError(f"Another process is using {printable(directory)}. Wait for it, or stop it.")

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import google_crc32c
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.system import formats, paths
 
 
@@ -92,7 +92,7 @@ def from_json(text: bytes, path: Path) -> dict[str, Any]:
         version = int(content.pop("format_version"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(
-            f"{path} is damaged, or was not written by cssl-jax. "
+            f"{printable(path)} is damaged, or was not written by cssl-jax. "
             "Restore it from a copy, or choose another run directory."
         ) from error
     check_version(version, path)
@@ -102,6 +102,6 @@ def from_json(text: bytes, path: Path) -> dict[str, Any]:
 def check_version(version: int, path: Path) -> None:
     if version > formats.VERSION:
         raise UserError(
-            f"{path} has format version {version}, and this cssl-jax reads up to "
+            f"{printable(path)} has format version {version}, and this cssl-jax reads up to "
             f"{formats.VERSION}. Upgrade cssl-jax to open it."
         )

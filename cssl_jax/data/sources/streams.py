@@ -14,7 +14,7 @@ from cssl_jax.data.dataset import Dataset, DataSettings, Deliveries, digest
 from cssl_jax.data.sources import folders, walking
 from cssl_jax.data.sources.listing import composed
 from cssl_jax.data.sources.walking import Folder
-from cssl_jax.errors import UserError, some
+from cssl_jax.errors import UserError, printable, some
 
 # What browsers and copying tools call a file until it is whole. The last is rsync's.
 _ARRIVING = re.compile(
@@ -36,7 +36,7 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
     if (train and is_wanted(train.name)) or loose:
         held = train.prefix if train else f"images of no task ({some(loose, 3)})"
         raise UserError(
-            f"{top.path} holds {held}, but a stream has only a folder for each task.\n"
+            f"{printable(top.path)} holds {held}, but a stream has only a folder for each task.\n"
             "Move them into a task's folder, or use --config=adapt or configs/folder.py."
         )
     files = (file for file in top.files() if is_wanted(file) and not walking.is_image(file))
@@ -58,7 +58,7 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
                 told[note].append(name)
     notes = [f"{some(tasks, 3)}: {note}" for note, tasks in told.items()]
     return dataclasses.replace(
-        _joined(list(parts.values()), f"the task folders of {top.path}", list(parts)),
+        _joined(list(parts.values()), f"the task folders of {printable(top.path)}", list(parts)),
         notes=tuple(notes),
         ignored=tuple(ignored),
         deliveries=Deliveries(waiting, passed_over),

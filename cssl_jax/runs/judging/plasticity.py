@@ -1,6 +1,6 @@
 """Plasticity, which compares a run with a fine-tuning run on the same tasks."""
 
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, printable
 from cssl_jax.evaluation import metrics
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.judging.scoring import Scorer
@@ -14,10 +14,12 @@ def check(scorer: Scorer, baseline: Run) -> None:
     run, evaluation = scorer.run, scorer.plan.evaluation
     if not baseline.plan.is_finetuning:
         strategy = baseline.plan.method_names[1]
-        raise UserError(f"--baseline must be a finetune run, but {baseline.path} is {strategy}.")
+        raise UserError(
+            f"--baseline must be a finetune run, but {printable(baseline.path)} is {strategy}."
+        )
     if baseline.tasks != run.tasks:
         raise UserError(
-            f"{baseline.path} has other tasks than {run.path}. "
+            f"{printable(baseline.path)} has other tasks than {printable(run.path)}. "
             "Choose a baseline with the same data, scenario and seed."
         )
     rows = range(len(run.stages))
@@ -31,7 +33,7 @@ def check(scorer: Scorer, baseline: Run) -> None:
         twin = theirs.find(entry["settings"])
         if not twin or not all(row in theirs.scored(twin, row) for row in rows):
             raise UserError(
-                f"{baseline.path} lacks the evaluation {name} after each task. "
+                f"{printable(baseline.path)} lacks the evaluation {name} after each task. "
                 "Finish that run, and evaluate it with the same flags."
             )
 
