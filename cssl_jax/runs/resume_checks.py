@@ -1,7 +1,6 @@
 """Whether a config and its data may start, resume or continue the run in a directory."""
 
 import logging
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Dataset, Task
 from cssl_jax.data.dataset import Deliveries
 from cssl_jax.data.sources.deliveries import Past
-from cssl_jax.errors import UserError, printable, some
+from cssl_jax.errors import UserError, number_of, printable, quoted, some
 from cssl_jax.runs import rollback
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.results import agreeing
@@ -45,11 +44,11 @@ def check(path: Path, plan: Plan) -> tuple[Plan, Run | None]:
         _require_same_keys(run, plan)
         return plan, rollback.settled(run)
     if hosts.from_first(path.is_file):
-        raise UserError(f"{path} is a file. Give a directory as --workdir.")
+        raise UserError(f"{printable(path)} is a file. Give a directory as --workdir.")
     foreign = [name for name in SharedFolder(path).names("") if name in formats.RUN_CONTENTS]
     if foreign and not run:
         raise UserError(
-            f"{path} is not a run, and its {some(foreign)} would be overwritten. "
+            f"{printable(path)} is not a run, and its {some(foreign)} would be overwritten. "
             "Choose another --workdir."
         )
     return plan.with_precision(precision), None
@@ -63,7 +62,9 @@ def past(run: Run | None) -> Past:
     members = {i: own for i in begun if (own := run.members(i))}
     earlier = Deliveries(history.waiting, history.passed_over, history.declined)
     undoing = None if run.plan.strategy.merges_tasks else run.rollback_command
-    return Past([run.tasks[i]["name"] for i in begun], run.classes, members, earlier, undoing)
+    names, later = [task["name"] for task in run.tasks], range(len(begun), len(run.tasks))
+    pending = {names[i]: own for i in later if (own := run.members(i))}
+    return Past([names[i] for i in begun], run.classes, members, earlier, undoing, pending)
 
 
 def prepare(path: Path, plan: Plan, data: Data) -> Run:
@@ -117,9 +118,10 @@ def _require_same_keys(run: Run, plan: Plan) -> None:
         lines = [f"  {key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items()]
         remedy = (
             "For a new run use another --workdir. To change this one from its next task on, use:\n"
-            f"  cssl-jax train --workdir={shlex.quote(str(run.path))} --config.KEY=VALUE"
+            f"  cssl-jax train --workdir={quoted(run.path)} --config.KEY=VALUE"
         )
-        raise UserError("\n".join([f"{run.path} was trained with another config:", *lines, remedy]))
+        problem = f"{printable(run.path)} was trained with another config:"
+        raise UserError("\n".join([problem, *lines, remedy]))
 
 
 def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> None:
@@ -132,7 +134,8 @@ def _extend(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -> 
     _refuse(_renamed(stored[:begun], found), run, dataset)
     before, is_recognised = run.plan.data.path, any(t["train_images"] for t in found[:begun])
     if str(paths.absolute(plan.data.path)) != before and not is_recognised:
-        log.warning("The run was trained on %s, and goes on with %s.", before, plan.data.path)
+        both = map(printable, (before, plan.data.path))
+        log.warning("The run was trained on %s, and goes on with %s.", *both)
     found = _with_the_gone(stored, found, trained)
     same = agreeing(stored, found)
     again = min(same, run.trained_stages())
@@ -158,7 +161,7 @@ def _refuse(difference: str | None, run: Run, dataset: Dataset, remedy: str = ""
     )
     if difference:
         raise UserError(
-            f"The data in {dataset.origin} are not those of {run.path}: "
+            f"The data in {dataset.origin} are not those of {printable(run.path)}: "
             f"{printable(difference)}.\n{remedy}"
         )
 
@@ -189,7 +192,7 @@ def _difference(stored: Sequence[TaskRecord], found: Sequence[TaskRecord]) -> st
     if stored == found:
         return None
     if (index := agreeing(stored, found)) == min(len(stored), len(found)):
-        return f"it has {len(stored)} tasks, and they give {len(found)}"
+        return f"it has {number_of(len(stored), 'task')}, and they give {len(found)}"
     counts = "{train_images} training and {test_images} test images"
     old, new = (counts.format(**each[index]) for each in (stored, found))
     words = "has other images or classes now" if old == new else f"had {old}, and now has {new}"

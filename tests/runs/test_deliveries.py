@@ -1,10 +1,12 @@
 """Folders as they really arrive. Every message's remedy is followed."""
 
+import errno
 import json
 import random
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -270,3 +272,71 @@ def test_any_sequence_ends_in_a_finished_run(seed, photos, tmp_path, capsys, mon
         assert all(np.isfinite(each).all() for each in weights(run, len(found.tasks) - 1).values())
         contents = [found.members(i)[0].content for i in range(len(found.tasks))]
         assert len(set(contents)) == len(contents)  # No folder was taken twice.
+
+
+@pytest.mark.parametrize("to", ["start", 0])
+def test_tasks_that_were_moved_are_taken_again_as_they_were(to, inbox, flags, command):
+    expected = tiny.outcome(run := inbox.parent / "run")
+    (inbox / "done").mkdir()
+    for day in "day1", "day2":
+        (inbox / day).rename(inbox / "done" / day)
+    command("rollback", run, f"--to={to}")
+    command(*flags)
+    np.testing.assert_equal(tiny.outcome(run), expected)
+
+
+def test_a_folder_that_was_taken_is_not_asked_about_again(inbox, flags, command, monkeypatch):
+    arrive(inbox, "day1b")
+    arrive(inbox, "day2", numbers=range(10, 13))
+    tiny.interrupt(monkeypatch, streams.Trainer, "train", lambda *_: True)
+    command(*flags, "--config.data.new_images=train", status=130)
+    command(*flags)
+    assert tasks(inbox)[2:] == [("day1b", 20), ("day2 (2)", 6)]
+    expected = tiny.outcome(run := inbox.parent / "run")
+    command("rollback", run, "--to=1")
+    command(*flags, "--config.data.new_images=ignore")
+    np.testing.assert_equal(tiny.outcome(run), expected)
+
+    command("rollback", run, "--to=0")
+    shutil.rmtree(inbox / "day1b")
+    assert "Left out, as the images are gone: day1b." in command(*flags)
+    assert tasks(inbox) == [("day1", 20), ("day2", 26)]
+
+
+def test_late_images_in_a_renamed_folder_can_be_trained_with_it(inbox, flags, command, refused):
+    (arrive(inbox, "day2", numbers=range(10, 13)) / "day2").rename(inbox / "renamed")
+    command(*choices(refused(*flags))[2][1])
+    command(*flags)
+    assert tasks(inbox) == [("day1", 20), ("renamed", 26)]
+
+
+def test_files_that_become_readable_are_late_images(inbox, flags, command, refused, monkeypatch):
+    arrive(inbox, "day3", numbers=range(11))
+    opening = Path.open
+
+    def denying(file, *arguments, **named):  # Root could read them whatever their mode.
+        if file.name.endswith("10.png"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return opening(file, *arguments, **named)
+
+    flags += ["--config.data.unreadable=skip"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", denying)
+        assert "cat10.png: Permission denied" in command(*flags)
+    message = refused(*flags)
+    assert "day3 has 2 new images" in message and len(choices(message)) == 3
+    command(*flags, *choices(message)[0][0])
+    assert tasks(inbox)[2:] == [("day3", 20), ("day3 (2)", 2)]
+
+
+def test_one_late_image_is_named_even_if_it_is_held_out(inbox, flags, capsys):
+    messages = []
+    for place in range(10):  # Its place among its class's files decides whether it is held out.
+        late = inbox / f"day1/cat/cat{place}b.png"
+        late.write_bytes((inbox / "day1/cat/cat0.png").read_bytes() + b"0")
+        main.main(flags)
+        messages.append(capsys.readouterr().err)
+        assert f"cat/{late.name}." in messages[-1]
+        late.unlink()
+    for words in "day1 has 1 new image beside", "day1. All that is new is in the test set":
+        assert words in "".join(messages)

@@ -13,7 +13,7 @@ import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, Deliveries
 from cssl_jax.data.sources.listing import natural
-from cssl_jax.errors import NothingYetError, UserError, printable, some
+from cssl_jax.errors import NothingYetError, UserError, number_of, printable, some
 
 
 class Member(NamedTuple):
@@ -34,10 +34,20 @@ class Past:
     members: Mapping[int, Sequence[Member]] = dataclasses.field(default_factory=dict)
     earlier: Deliveries = dataclasses.field(default_factory=Deliveries)  # At the last start.
     undoing: Callable[[int], str] | None = None  # The command that goes back to before a task.
+    # By name and in order: tasks that were taken, and were rolled back or have not begun.
+    pending: Mapping[str, Sequence[Member]] = dataclasses.field(default_factory=dict)
 
     @property
     def seen(self) -> Collection[str]:
         return {*self.tasks, *self.earlier.passed_over}
+
+
+class _Offer(NamedTuple):
+    """Images that may become a task: a folder's, or those of a pending task that has moved."""
+
+    name: str
+    images: np.ndarray
+    members: Sequence[Member] = ()  # Of the latter.
 
 
 def members(dataset: Dataset, task: int) -> list[Member]:
@@ -64,8 +74,13 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
             notes.append(f"{name} has lost images since it was task {task}, so is scored no more.")
     owners = {each.content: task for task, own in past.members.items() for each in own}
     owners |= {contents[i]: task for task, own in enumerate(tasks) for i in own}
-    new, deliveries = _new_tasks(dataset, past, settings, folders, contents, owners)
+    offers = _offers(past, folders, contents, owners)
+    new, deliveries = _new_tasks(dataset, past, settings, offers, contents, owners)
     notes += _told(deliveries, past.earlier)
+    explained = {*new, *deliveries.waiting, *deliveries.passed_over}
+    gone = [name for name, own in past.pending.items() if not _at_hand(own, places)]
+    if gone := [name for name in gone if name not in explained]:
+        notes.append(f"Left out, as the images are gone: {some(gone)}.")
     if not (names := [*past.tasks, *new]):
         fault = f"\n{dataset.faults[0]}" if dataset.faults else ""
         if any(name in folders or "arriving" in why for name, why in deliveries.waiting.items()):
@@ -73,18 +88,20 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
         problem = f"There are no usable images in {dataset.origin}. Add a folder for each task."
         raise UserError("\n".join([problem, *map(printable, notes[:3])]) + fault)
 
-    tasks += new.values()
+    fixed = {task: own for task, own in past.members.items() if len(tasks[task])}
+    fixed |= {i: each.members for i, each in enumerate(new.values(), len(tasks)) if each.members}
+    tasks += [each.images for each in new.values()]
     domains = np.repeat(np.arange(len(names), dtype=np.int32), [len(own) for own in tasks])
     dataset = dataset.subset(np.concatenate(tasks))
-    by_folder = ~np.isin(domains, [*past.members])
+    by_folder = ~np.isin(domains, [*fixed])
     in_order = dataset.labels[by_folder][
         np.lexsort((dataset.labels[by_folder], domains[by_folder]))
     ]
     met = (dataset.classes[n] for n in dict.fromkeys(in_order.tolist()) if n != UNLABELLED)
     dataset = dataset.relabelled(list(dict.fromkeys([*past.classes, *met])))
-    for task in (task for task in past.members if len(tasks[task])):  # As they were trained.
+    for task, own in fixed.items():  # As they were first taken.
         _, dataset.labels[domains == task], dataset.is_test[domains == task] = zip(
-            *past.members[task], strict=True
+            *own, strict=True
         )
     return dataclasses.replace(
         dataset,
@@ -95,35 +112,87 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
     )
 
 
+def _offers(
+    past: Past, folders: Mapping[str, np.ndarray], contents: Sequence[str], begun: Collection[str]
+) -> list[_Offer]:
+    """In the order in which they are taken."""
+    offers = [_Offer(name, own) for name, own in folders.items()]
+    if not past.pending:
+        return offers
+    held = {name: {contents[i] for i in own} for name, own in folders.items()}
+    places = {contents[i]: i for own in folders.values() for i in own}
+    known = {*begun, *(each.content for own in past.pending.values() for each in own)}
+    again, moved = [], set[str]()
+    for name, stored in past.pending.items():
+        its = {each.content for each in stored}
+        if not its.isdisjoint(held.get(name, ())):
+            again.append(offers.pop([each.name for each in offers].index(name)))
+            continue
+        # A renamed folder that has gained images is read afresh, and so trained whole.
+        has_grown = any(its < each and each & known == its for each in held.values())
+        if not has_grown and (own := _at_hand(stored, places)):
+            again.append(_Offer(name, np.array([places[each.content] for each in own]), own))
+            moved |= its
+    # Such as `done/`. They come last, when the tasks in them have been taken.
+    holders = [each for each in offers if not moved.isdisjoint(held[each.name])]
+    others = [each for each in offers if moved.isdisjoint(held[each.name])]
+    for offer in others:
+        sooner = [i for i, each in enumerate(again) if natural(each.name) < natural(offer.name)]
+        again.insert(max(sooner, default=-1) + 1, offer)
+    return again + holders
+
+
+def _at_hand(task: Sequence[Member], contents: Collection[str]) -> list[Member]:
+    """Those that are there, if they are most of the task. Another folder may share a few."""
+    found = [each for each in task if each.content in contents]
+    is_enough = 2 * len(found) > len(task) and not all(each.is_test for each in found)
+    return found if is_enough else []
+
+
 def _new_tasks(
     dataset: Dataset,
     past: Past,
     settings: DataSettings,
-    folders: Mapping[str, np.ndarray],
+    offers: Sequence[_Offer],
     contents: Sequence[str],
     owners: dict[str, int],
-) -> tuple[dict[str, np.ndarray], Deliveries]:
+) -> tuple[dict[str, _Offer], Deliveries]:
     """`owners` has the task of each image that one has taken."""
     waiting, passed_over = dict(dataset.deliveries.waiting), dict(dataset.deliveries.passed_over)
-    declined, new = set(past.earlier.declined), dict[str, np.ndarray]()
+    declined, new = set(past.earlier.declined), dict[str, _Offer]()
     doubts: dict[str, int] = {}  # Each with the first task that would have to be trained again.
-    for name, own in folders.items():
+
+    def take(offer: _Offer, fresh: np.ndarray) -> None:
+        names = itertools.chain([offer.name], (f"{offer.name} ({n})" for n in itertools.count(2)))
+        new[next(each for each in names if each not in past.tasks and each not in new)] = offer
+        owners.update({contents[i]: len(past.tasks) + len(new) - 1 for i in fresh})
+
+    for offer in offers:
+        name, own = offer.name, offer.images
         known = [owners[contents[i]] for i in own if contents[i] in owners]
         fresh = own[[contents[i] not in owners and contents[i] not in declined for i in own]]
+        if offer.members:
+            if len(fresh):  # Or they were late images, and their folder has been taken whole.
+                take(offer, fresh)
+            continue
         is_late = name in past.tasks or 2 * len(fresh) <= len(own)
         is_early = any(natural(name) < natural(last) for last in past.tasks[-1:])
         if dataset.is_test[fresh].all() and (is_late or not len(fresh)):
             waiting.pop(name, None)
-            if name not in past.tasks:
+            if len(fresh):
+                files = _files(dataset, name, fresh)
+                passed_over[name] = f"All that is new is in the test set, so is no task: {files}."
+            elif name not in past.tasks:
                 whose = f"Its images are those of task {some(sorted(set(known)))}."
                 passed_over[name] = whose if known else "You chose to ignore it."
             continue
         if not is_late and len(own) < settings.min_images:
-            counts = len(own), settings.min_images
-            waiting.setdefault(name, "It has {} images, and data.min_images is {}.".format(*counts))
+            has, least = number_of(len(own), "image"), settings.min_images
+            waiting.setdefault(name, f"It has {has}, and data.min_images is {least}.")
         if name in waiting:
             continue
-        if is_late or (is_early and name not in past.earlier.waiting):
+        was_taken = {contents[i] for i in fresh} <= {m.content for m in past.pending.get(name, ())}
+        if not was_taken and (is_late or (is_early and name not in past.earlier.waiting)):
             if settings.new_images == "ask":
                 doubts.update([_doubt(dataset, past, name, fresh, known, is_late)])
                 continue
@@ -131,13 +200,10 @@ def _new_tasks(
                 declined.update(contents[i] for i in fresh)
                 passed_over[name] = f"You chose to ignore {len(fresh):,} of its images."
                 continue
-        names = itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2)))
-        name = next(each for each in names if each not in past.tasks and each not in new)
-        new[name] = fresh if is_late else own
-        owners |= {contents[i]: len(past.tasks) + len(new) - 1 for i in fresh}
+        take(_Offer(name, fresh if is_late else own), fresh)
     if doubts:
         raise UserError(_question(doubts, past))
-    for name in set(past.tasks) - folders.keys():  # Emptied, and not waited for.
+    for name in set(past.tasks) - {each.name for each in offers}:  # Emptied, and not waited for.
         waiting.pop(name, None)
     return new, Deliveries(waiting, passed_over, tuple(sorted(declined)))
 
@@ -152,13 +218,18 @@ def _doubt(
             task,
         )
     task = past.tasks.index(name) if name in past.tasks else min(known, default=len(past.tasks))
-    files = some([dataset.name(i).rpartition(f"{name}/")[2] for i in fresh], 3)
-    return f"{name} has {len(fresh):,} new images beside those already taken: {files}.", task
+    has, files = number_of(len(fresh), "new image"), _files(dataset, name, fresh)
+    return f"{name} has {has} beside those already taken: {files}.", task
+
+
+def _files(dataset: Dataset, folder: str, images: np.ndarray) -> str:
+    return some([dataset.name(i).rpartition(f"{folder}/")[2] for i in images], 3)
 
 
 def _question(doubts: Mapping[str, int], past: Past) -> str:
     lines = [printable(doubt) for doubt in itertools.islice(doubts, 3)]
-    lines += [f"So it is with {len(doubts) - 3} more folders."] if len(doubts) > 3 else []
+    if len(doubts) > 3:
+        lines.append(f"So it is with {number_of(len(doubts) - 3, 'more folder')}.")
     lines.append("To train on them as the next task, add --config.data.new_images=train")
     lines.append("To ignore them from now on, add --config.data.new_images=ignore")
     if past.undoing and (task := min(doubts.values())) < len(past.tasks):
