@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -138,6 +139,19 @@ def test_without_labels_a_task_is_not_judged(command, tmp_path):
     files = sorted((tmp_path / "inbox/day1").iterdir())
     rows = [cssl_jax.load_encoder(tmp_path / "run", task)(files) for task in ("start", 1)]
     assert 0 < second["neighbours"] == pytest.approx(harm.drift(*rows), abs=1)
+    assert "does not compare" not in verdicts(tmp_path / "run")[1]["words"]
+
+
+def test_the_drift_says_when_its_images_change(command, tmp_path):
+    inbox = arrive(tmp_path / "inbox", "day1", labelled=False, numbers=range(4))  # Too few.
+    arrive(inbox, "day2", labelled=False, numbers=range(12))
+    command(*(flags := streams.flags(tmp_path, GENTLE | {"guard.mode": "on"})))
+    shutil.rmtree(inbox / "day2")
+    arrive(inbox, "day3", labelled=False, numbers=range(12))
+    command(*flags)
+    found = verdicts(tmp_path / "run")
+    assert [each["drift"] and each["drift"]["name"] for each in found] == [None, "day2", "day3"]
+    assert "does not compare with the last, which was on day2" in found[2]["words"]
 
 
 @pytest.mark.slow
@@ -195,7 +209,7 @@ def test_the_default_is_never_a_candidate_that_was_turned_down(
     """With the supervised objective, whose state grows with each task, turned down or not."""
     run, images = tmp_path / "run", tiny.pixels(photos / "test")
     spoil(monkeypatch, {1: RUINED})
-    head = {"evaluation.methods": "knn,head"}
+    head = {"evaluation.methods": "knn,head", "encoder.name": "resnet18", "encoder.depths": "1"}
     command(*guarded("day1", "day2", methods="supervised,finetune", changes=head), status=3)
     assert outcomes(run) == ["accepted", "turned down"]
     expected = cssl_jax.load_encoder(run, 0)(images)

@@ -12,6 +12,7 @@ from cssl_jax.config.plan import Plan
 from cssl_jax.data import UNLABELLED, Dataset, Task
 from cssl_jax.data.shuffling import sample
 from cssl_jax.data.sources import readers
+from cssl_jax.errors import printable
 from cssl_jax.evaluation import features, harm
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.models import Model
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _FRACTIONS = (1.0, 0.5, 0.25)
 _TASKS = 5  # So many are judged at most, and a new task costs no more than the last.
-_DRIFT_IMAGES = 256
+_DRIFT_IMAGES, _FEWEST_DRIFT_IMAGES = 256, 2 * harm.NEIGHBOURS + 1
 
 
 class Images(NamedTuple):
@@ -128,7 +129,8 @@ class Guard(contextlib.AbstractContextManager):
 
     def _fixed(self, at_hand: Sequence[Task]) -> Images:
         """The same images for every task, for as long as they are there."""
-        oldest = next(task for task in at_hand if len(task.train))
+        large = (task for task in at_hand if len(task.train) >= _FEWEST_DRIFT_IMAGES)
+        oldest = next(large, max(at_hand, key=lambda task: len(task.train)))
         whole = self._given[0] if self._given else self._own(oldest, oldest.train)
         return whole._replace(indices=sample(whole.indices, _DRIFT_IMAGES))
 
@@ -143,9 +145,12 @@ class Guard(contextlib.AbstractContextManager):
         labelled = indices[dataset.labels[indices] != UNLABELLED]
         indices = sample(labelled if len(labelled) else indices, plan.guard.images)
         cache = self._closing.enter_context(FeatureCache(dataset, data, plan.evaluation.batch_size))
-        images = Images(paths.locate(path).name, cache, indices, dataset.labels[indices])
+        name, names = paths.locate(path).name, [paths.locate(p).name for p in plan.guard.path]
+        name = name if names.count(name) == 1 else path  # Such as a/val and b/val.
+        images = Images(name, cache, indices, dataset.labels[indices])
         if not images.can_judge:
-            log.warning("guard.path %s judges nothing: it needs two class folders or more.", path)
+            words = "guard.path %s judges nothing: it needs two class folders or more."
+            log.warning(words, printable(path))
         return images
 
 
@@ -158,7 +163,7 @@ def _has_collapsed(fixed: Images, current: Model, candidate: Model) -> bool:
 
 
 def _drift(fixed: Images, start: Model, encoder: Model) -> Drift | None:
-    if len(fixed.indices) <= 2 * harm.NEIGHBOURS:
+    if len(fixed.indices) < _FEWEST_DRIFT_IMAGES:
         return None
     old, new = (fixed.cache.features(each, fixed.indices) for each in (start, encoder))
     return {

@@ -29,6 +29,12 @@ def keep(run: Run, stage: int, fraction: float, attempts: Attempts, drift: Drift
                 f" On {drift['name']} ({drift['images']} images), {drift['neighbours']:.0f}% of "
                 "the nearest neighbours are no longer the start's. That may be for better or worse."
             )
+            earlier = [each["drift"] for each in run.history.verdicts.values() if each["drift"]]
+            if earlier and earlier[-1]["name"] != drift["name"]:
+                words += (
+                    f" It does not compare with the last, which was on {earlier[-1]['name']}. A "
+                    "folder given as guard.path, even without labels, keeps the images the same."
+                )
     elif fraction == 1:
         outcome, words = "accepted", f"was accepted.{_changes(sets)}"
     else:
@@ -51,6 +57,7 @@ def turn_down(run: Run, stage: int, attempts: Attempts, drift: Drift | None) -> 
 def diverged(run: Run, stage: int, error: Exception, goes_on: bool) -> None:
     words = "was turned down, and the encoder is as before." if goes_on else "stopped."
     words += f" {first_line(error).partition('. ')[0].removesuffix('.')}."
+    words += " To try it again, roll back to before it and lower optimizer.learning_rate."
     _record(run, stage, TURNED_DOWN if goes_on else "diverged", words, cause="diverged")
 
 
