@@ -1,5 +1,6 @@
 """Going on with a run's stored config, and changing its keys from the next task on."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,9 +10,11 @@ from ml_collections import ConfigDict
 
 from cssl_jax.config import checks, keys, sections
 from cssl_jax.config.plan import Plan
-from cssl_jax.errors import UserError
+from cssl_jax.data.sources import readers
+from cssl_jax.errors import UserError, printable
 from cssl_jax.runs import directory, rollback
 from cssl_jax.runs.directory import Run
+from cssl_jax.system import paths
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +22,13 @@ log = logging.getLogger(__name__)
 def go_on(path: Path, overrides: Mapping[str, str]) -> Plan:
     """Records what the flags change, and returns the plan to train the run with."""
     if not (run := Run.find(path)):
-        raise UserError(f"{path} is not a run yet. To start one, give --config, such as adapt.")
+        raise UserError(
+            f"{printable(path)} is not a run yet. To start one, give --config, such as adapt."
+        )
     if run.plan.own:
-        raise UserError(f"{path} has a method of your own. Go on with it through cssl_jax.run.")
+        raise UserError(
+            f"{printable(path)} has a method of your own. Go on with it through cssl_jax.run."
+        )
     run = rollback.settled(run)
     if not run.has_training():
         return keys.changed(run.plan, _parsed(run.plan, overrides))
@@ -52,6 +59,8 @@ def _record(run: Run, overrides: Mapping[str, str]) -> dict[str, Any]:
             f"first, or start a new run:\n  {run.rollback_command(max(stage - 1, 0))}"
         )
     checks.check_devices(keys.changed(plan, given), training=True)
+    for path in new.get("guard.path", ()):  # Now, and not on the night of the next delivery.
+        readers.read(plan.data.for_other_images("folder", path), key="guard.path")
     if stage < begun:
         rollback.roll_back(run, stage)
         log.info("Task %d diverged, and so begins again.", run.stages[stage][-1])
@@ -61,6 +70,11 @@ def _record(run: Run, overrides: Mapping[str, str]) -> dict[str, Any]:
     for later in (own for i, own in history.changes.items() if i >= stage):
         for key in lasting:
             later.pop(key, None)
+    before = keys.flatten(run.plan.to_dict())
+    for own in (own for i, own in sorted(history.changes.items()) if i < stage):
+        before |= own
+    # A scheduler may give the same keys every time. JSON has made lists of the stored tuples.
+    lasting = {k: v for k, v in lasting.items() if json.dumps(v) != json.dumps(before[k])}
     history.changes.setdefault(stage, {}).update(lasting)
     history.changes = {i: own for i, own in sorted(history.changes.items()) if own}
     history.write()
@@ -87,5 +101,7 @@ def _parsed(plan: Plan, overrides: Mapping[str, str]) -> dict[str, Any]:
                 f"{key} is {old[key]!r}, and cannot change within a run. Start a new one with "
                 "--config and another --workdir. encoder.init_from can name this run's encoder."
             )
+    if transfer := given.get("evaluation.transfer.path"):  # A run goes on from any directory.
+        given["evaluation.transfer.path"] = str(paths.absolute(transfer))
     applied = keys.flatten(keys.changed(plan, given).to_dict())
     return {key: applied[key] for key in given}

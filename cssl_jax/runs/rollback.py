@@ -19,7 +19,9 @@ def roll_back(run: Run, kept: int, skip: bool = False) -> list[int]:
     if not later and history.rollbacks:  # The user thinks again about skipping them.
         before = history.rollbacks[-1]["fingerprints"]
         later = [i for i in range(kept, len(fingerprints)) if fingerprints[i] in before]
-    history.skipped = [stage for stage in history.skipped if stage < kept] + later * skip
+    history.skipped = [stage for stage in history.skipped if stage < kept]
+    if skip:
+        history.skipped += later
     history.rollbacks.append(
         {
             "kept": kept,

@@ -199,3 +199,38 @@ def test_keys_for_a_run_that_has_no_next_task_need_a_rollback(finished, refused)
     assert f"rollback {finished} --to=0" in refused(
         "train", f"--workdir={finished}", "--config.train.epochs=3"
     )
+
+
+def test_a_guard_path_is_checked_when_it_is_given(run, refused, tmp_path):
+    before = tiny.contents(run)
+    flags = "train", f"--workdir={run}", f"--config.guard.path={tmp_path}/typo"
+    assert "typo, which does not exist" in refused(*flags)
+    assert tiny.contents(run) == before
+
+
+def test_keys_that_are_given_every_night_are_recorded_once(run, photos, command, monkeypatch):
+    command("rollback", run, "--to=1")
+    assert f"aside in {run}/set-aside." in command("rollback", run, "--to=1", "--skip")
+    command("rollback", run, "--to=1")
+    monkeypatch.chdir(photos.parent)
+    flags = "train", f"--workdir={run}", "--config.optimizer.learning_rate=0.01"
+    flags += "--config.train.batch_size=8", "--config.evaluation.transfer.path=photos"
+    command(*flags)
+    command(*flags)
+    changed = {"optimizer.learning_rate": 0.01, "evaluation.transfer.path": str(photos)}
+    assert Run.open(run).history.changes == {2: changed}
+    monkeypatch.chdir(run)
+    assert "transfer=photos" in command("train", f"--workdir={run}")
+
+
+def test_a_newline_in_a_path_is_printed_as_text(run, command, refused, tmp_path):
+    odd = tmp_path / "it's\nodd"
+    texts = [refused("status", odd), refused("train", f"--workdir={odd}")]
+    odd.mkdir()
+    run, inbox = run.rename(odd / "run"), (tmp_path / "inbox").rename(odd / "inbox")
+    texts.append(command("train", f"--workdir={run}", f"--config.data.path={inbox}"))
+    texts += [refused("rollback", run, "--to=9"), command("rollback", run, "--to=1")]
+    assert all("s\\nodd" in text and "\nodd" not in text for text in texts)
+    advice = texts[-1].partition("To go on: cssl-jax train ")[2]
+    pasted = subprocess.check_output(["bash", "-c", f"printf %s {advice}"], text=True)
+    assert pasted == f"--workdir={run}"
