@@ -178,6 +178,14 @@ def test_a_tasks_split_and_batches_depend_only_on_its_own_files(validation, tmp_
     np.testing.assert_equal(second_task(Past(["1", "2"], ["dog", "eel", "cat"])), before)
 
 
+def test_a_task_waits_for_its_training_images(tmp_path):
+    write(tmp_path, *numbered("1/cat", "1/dog", "2/test/cat", "2/test/dog", "3/cat", "3/dog"))
+    data = read(tmp_path, Past())
+    assert (data.domain_names, [*data.deliveries.waiting]) == (("1", "3"), ["2"])
+    write(tmp_path, *numbered("2/train/cat", "2/train/dog"))
+    assert "2" in read(tmp_path, Past(["1", "3"], earlier=data.deliveries)).domain_names
+
+
 def test_a_stream_whose_folders_are_all_gone_keeps_its_tasks(tmp_path):
     tasks = STREAM.tasks(read(tmp_path, Past(["a", "b"], ["cat"])), 0)
     assert [(task.name, len(task.images)) for task in tasks] == [("a", 0), ("b", 0)]

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from cssl_jax.data.dataset import Dataset, DataSettings, Deliveries, digest
-from cssl_jax.data.sources import folders, walking
+from cssl_jax.data.sources import folders, splits, walking
 from cssl_jax.data.sources.listing import composed
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
@@ -49,7 +49,9 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
         ignored += (others := folder.others())
         if arriving := [*filter(_ARRIVING.fullmatch, others)]:
             waiting[name] = f"It is still arriving. If it is not, remove {some(arriving, 3)}."
-        if folder.has_images and (name in seen or not arriving):
+        if _has_only_tests(folder, settings):  # A copy goes by the alphabet, so test/ comes first.
+            waiting.setdefault(name, "It has only test images. Its train/ may be arriving.")
+        elif folder.has_images and (name in seen or not arriving):
             parts[name] = folders.read(folder.as_root(), settings, is_task=True)
         if name not in parts or not len(parts[name].labels):
             waiting.setdefault(name, "No image that can be read is there.")
@@ -63,6 +65,12 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
         ignored=tuple(ignored),
         deliveries=Deliveries(waiting, passed_over),
     )
+
+
+def _has_only_tests(folder: Folder, settings: DataSettings) -> bool:
+    filled = folder.filled()
+    are_tests = all(each.name.lower() in splits.TEST_NAMES and each.filled() for each in filled)
+    return settings.labels == "auto" and bool(filled) and are_tests and not folder.images()
 
 
 def _no_folder(top: Folder, name: str) -> str:
