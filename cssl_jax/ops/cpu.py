@@ -23,6 +23,8 @@ _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They round less than the usual 0,
 def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
     """As in `jax.lax`, for `nn.Conv` with square kernels, strides and padding."""
     outputs = math.prod(x.shape[:-1]) // strides[0] ** 2 * kernel.shape[-1]
+    if jax.default_backend() == "cpu" and x.dtype == jnp.bfloat16 and x.shape[1] >= len(kernel):
+        return by_patches(x, kernel, strides[0], padding[0][0])
     if jax.default_backend() == "cpu" and _suits_products(x, kernel, strides[0]):
         return by_products(x, kernel, strides[0], padding[0][0])
     numbers, work = max(x.size, outputs), outputs * math.prod(kernel.shape[:3])
@@ -61,6 +63,25 @@ def by_products(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def _by_patches(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    """As one matrix product, which can use a processor's bfloat16 units. A convolution cannot."""
+    patches = _patches(x, len(kernel), stride, padding)
+    y = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return y.reshape(*patches.shape[:-1], -1)
+
+
+def _by_patches_backward(stride: int, padding: int, saved: Any, dy: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    dx, dkernel = jax.vjp(lambda x, k: _by_patches(x, k, stride, padding), x, kernel)[1](dy)
+    if stride == 1:  # Cutting patches is faster than adding them up.
+        dx = _by_patches(dy, kernel[::-1, ::-1].mT, 1, len(kernel) - 1 - padding)
+    return dx, dkernel
+
+
+by_patches = jax.custom_vjp(_by_patches, nondiff_argnums=(2, 3))
+by_patches.defvjp(lambda *given: (_by_patches(*given), given[:2]), _by_patches_backward)
+
+
 def _plain(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     return jax.lax.conv_general_dilated(
         x, kernel, (stride, stride), [(padding, padding)] * 2, dimension_numbers=_LAYOUT
@@ -76,9 +97,7 @@ def _fastest(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     if _suits_winograd(kernel, stride, padding):
         return _winograd(x, kernel)
     if x.shape[-1] == 3 and kernel.shape[-1] <= 32:  # A narrow stem: XLA's is six times slower.
-        patches = _patches(x, len(kernel), stride, padding)
-        y = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-        return y.reshape(*patches.shape[:-1], -1)
+        return _by_patches(x, kernel, stride, padding)
     return _plain(x, kernel, stride, padding)
 
 
@@ -182,11 +201,14 @@ def max_pool(x: Array) -> Array:
     """ResNet's, 3 × 3 with stride 2. XLA's own gradient is nine times slower on a CPU."""
     if jax.default_backend() != "cpu":
         return jax.vmap(lambda view: nn.max_pool(view, (3, 3), (2, 2), ((1, 1), (1, 1))))(x)
-    for axis in -2, -3:
-        side, edges = x.shape[axis], [(0, 0)] * x.ndim
-        edges[axis] = (1, 1)
-        x = jnp.pad(x, edges, constant_values=-jnp.inf)
-        x, *others = (jax.lax.slice_in_dim(x, i, i + side, 2, axis) for i in range(3))
-        for other in others:  # Not `maximum`: of equal values, the first takes the whole gradient.
+    for axis in x.ndim - 2, x.ndim - 3:
+        lowest, edges = jnp.array(-jnp.inf, x.dtype), [(0, 0, 0)] * x.ndim
+        edges[axis] = (0, x.shape[axis] % 2, 0)
+        # In pairs, since the gradient of a slice with a stride is slow.
+        pairs = jax.lax.pad(x, lowest, edges).reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
+        even, odd = jnp.unstack(pairs, axis=axis + 1)
+        edges[axis] = (1, -1, 0)
+        x = jax.lax.pad(odd, lowest, edges)
+        for other in even, odd:  # Not `maximum`: of equal values, the first takes the gradient.
             x = jnp.where(x >= other, x, other)
     return x

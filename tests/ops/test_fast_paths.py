@@ -57,6 +57,17 @@ def test_the_convolution_by_products_is_xlas(side, size, stride, float64):
     np.testing.assert_allclose(ours, theirs, atol=1e-11)
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(3, 1, 1), (3, 1, 2), (3, 2, 1), (1, 2, 0)]
+)
+def test_the_convolution_by_patches_is_xlas(size, stride, padding, float64):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(3, 7, 7, 4)), rng.normal(size=(size, size, 4, 2))
+    ours = value_and_gradients(lambda x, k: cpu.by_patches(x, k, stride, padding), x, kernel)
+    theirs = value_and_gradients(functools.partial(plain_convolution, stride, padding), x, kernel)
+    np.testing.assert_allclose(ours, theirs, atol=1e-11)
+
+
 @pytest.mark.parametrize("side", [1, 2, 3, 4])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_no_small_wide_map_reaches_xlas_convolution(side, stride):
