@@ -201,8 +201,8 @@ def _by_domain(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[Pa
     if dataset.domains is None:
         raise UserError(
             f"scenario.kind is domain, but there are no domains in {dataset.origin}.\n"
-            "They need a manifest's column task, or DomainNet's lists. For a folder per task, "
-            "use --config=configs/stream.py."
+            "They need a manifest's column task, or DomainNet's lists. For a folder per domain, "
+            "name the folders in order, as in --config.scenario.domains=A,B,C."
         )
     return [
         (name, train[dataset.domains[train] == i], test[dataset.domains[test] == i])

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tiny
 from PIL import Image
 
 from cssl_jax.data.dataset import DataSettings
@@ -82,3 +83,14 @@ def test_a_faulty_list(content, words, root):
     (root / "real_test.txt").write_bytes(content)
     with pytest.raises(UserError, match=words):
         domain_lists.read(root, DataSettings())
+
+
+def test_named_folders_are_domains_in_that_order(tmp_path):
+    for name, classes in ("a", 2), ("b", 3), ("unused", 1):
+        tiny.write_folders(tmp_path / name, classes, train=2, test=1)
+    dataset = readers.read(DataSettings(path=str(tmp_path)), ["b", "a"])
+    assert dataset.domain_names == ("b", "a")
+    assert dataset.domains.tolist() == [0] * 9 + [1] * 6
+    assert dataset.is_test.tolist() == [False] * 6 + [True] * 3 + [False] * 4 + [True] * 2
+    with pytest.raises(UserError, match=r"names c, but .* are a, b, unused"):
+        readers.read(DataSettings(path=str(tmp_path)), ["a", "c"])

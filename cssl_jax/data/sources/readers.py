@@ -118,6 +118,8 @@ def _from_path(
             return domain_lists.read(level.path, settings, domains)
     if past:
         return streams.read(top, settings, past.seen)
+    if domains and name == "folder" and not has_split:
+        return streams.read_domains(top, settings, domains)
     if not (top.has_images if name == "folder" else has_split):
         held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
         raise UserError(

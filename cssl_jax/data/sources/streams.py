@@ -1,4 +1,4 @@
-"""Tasks that arrive over time, a folder each. The earlier ones' folders may be gone."""
+"""A folder for each task: fixed domains, or a stream, whose earlier folders may be gone."""
 
 import bisect
 import collections
@@ -65,6 +65,23 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
         ignored=tuple(ignored),
         deliveries=Deliveries(waiting, passed_over),
     )
+
+
+def read_domains(top: Folder, settings: DataSettings, chosen: Sequence[str]) -> Dataset:
+    """The `chosen` folders in that order, as the domains of a fixed scenario."""
+    found = folders.by_name(top.filled())
+    if missing := [name for name in chosen if composed(name) not in found]:
+        raise UserError(
+            f"scenario.domains names {some(missing)}, but the folders with images in {top.path} "
+            f"are {some(found) or 'none'}. Set --config.scenario.domains=A,B,C to some of those."
+        )
+    parts = {
+        name: folders.read(found[composed(name)].as_root(), settings, is_task=True)
+        for name in chosen
+    }
+    joined = _joined(list(parts.values()), f"the domain folders of {top.path}", list(parts))
+    notes = (f"{name}: {note}" for name, part in parts.items() for note in part.notes)
+    return dataclasses.replace(joined, notes=tuple(notes))
 
 
 def _has_only_tests(folder: Folder, settings: DataSettings) -> bool:
