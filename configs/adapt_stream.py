@@ -3,7 +3,9 @@
     cssl-jax train --config=adapt_stream --config.data.path=inbox/ --workdir=runs/inbox
 
 When a new folder appears in `inbox/`, the same command takes it alone. The earlier folders may be
-gone by then. With `whiten` the result is that of all the images at once. See docs/adapting.md.
+gone by then. With `whiten` the result is that of all the images at once. An objective that
+trains the weights, as in `adapt_stream:simclr`, comes with the strategy `anchor`. See
+docs/adapting.md.
 """
 
 from ml_collections import ConfigDict
@@ -13,6 +15,9 @@ import cssl_jax
 
 def get_config(methods: str = "whiten") -> ConfigDict:
     config = cssl_jax.load_config(f"adapt:{methods}")
+    if config.train.steps:  # The objective trains the weights.
+        config = config if "," in methods else cssl_jax.load_config(f"adapt:{methods},anchor")
+        config.train.whiten_strength = 0.5  # The map cannot see the tasks that are gone.
     config.scenario.update(kind="stream", num_tasks=0)
     # A task's score then means the same, whichever other tasks' images are still there.
     config.evaluation.scope = "per_task"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ml_collections import ConfigDict
 
 from cssl_jax import experiment
 from cssl_jax.cli.summary import summarise
+from cssl_jax.config import own_methods
 from cssl_jax.config.files import load_config
 from cssl_jax.config.plan import resolve
 from cssl_jax.config.run_names import digest_name
@@ -29,6 +31,7 @@ def run(
     *,
     objective: Objective | None = None,
     strategy: Strategy | None = None,
+    callbacks: Sequence[Callable[[dict[str, float], int], object]] = (),
 ) -> dict[str, Any]:
     """Starts or resumes a run, and prints its tables.
 
@@ -37,6 +40,9 @@ def run(
         workdir: The run's directory. By default it is under `runs/`, named after the config.
         objective: Your own instance, in place of the config's. The rest of the recipe stays.
         strategy: Likewise.
+        callbacks: Each is called as `callback(metrics, step)`, on the first host, with the step
+            counted over all tasks. A logged step gives its losses and the `task`. A task's end
+            gives its mean accuracies, the `task` and `tasks_done`.
 
     Returns:
         The content of the run's `results.json`. With a guard, look at its `verdicts`.
@@ -47,17 +53,15 @@ def run(
     >>> results = run(load_config("demo:moco,cassle"), "runs/first")
     >>> results["evaluations"]["linear"]["final"]
     """
+    config, own = own_methods.split(load_config(config) if isinstance(config, str) else config)
     given = {"objective": objective, "strategy": strategy}
-    own = {section: method for section, method in given.items() if method is not None}
-    for section, base in ("objective", Objective), ("strategy", Strategy):
-        if section in own and not isinstance(own[section], base):
-            raise UserError(
-                f"{section} is {own[section]!r}. Give an instance of a subclass of cssl_jax."
-                f"{base.__name__}, or choose by name as in load_config('demo:moco,cassle')."
-            )
-    plan = resolve(load_config(config) if isinstance(config, str) else config, own)
+    own |= {k: own_methods.checked(k, method) for k, method in given.items() if method is not None}
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError("callbacks must be a list of functions, each taking the metrics and step.")
+    plan = resolve(config, own)
     console.show_log()
-    outcome = experiment.train(plan, paths.locate(workdir or Path("runs", digest_name(plan))))
+    path = paths.locate(workdir or Path("runs", digest_name(plan)))
+    outcome = experiment.train(plan, path, callbacks)
     console.show(summarise(outcome))
     return outcome.results.as_stored()
 

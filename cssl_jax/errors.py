@@ -5,8 +5,10 @@ import difflib
 import os
 import re
 import shlex
+import traceback
 import unicodedata
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 ANEW = (
     "`cssl-jax train --workdir=RUN --config.KEY=VALUE` goes on with other keys. A key that cannot "
@@ -75,6 +77,19 @@ def explain(error: UserError | OSError) -> str:
     if isinstance(error, UserError):
         return str(error)
     return f"{error}\nCheck the path, its permissions and the free space."
+
+
+@contextlib.contextmanager
+def blaming(file: Path) -> Iterator[None]:
+    """Turns an error in running a user's file into a message with its line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+        place = f"{file}, line {frames[-1].lineno}" if frames else file
+        raise UserError(f"{printable(place)}: {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager

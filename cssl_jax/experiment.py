@@ -11,7 +11,7 @@ import numpy as np
 from cssl_jax.config import checks
 from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Loader, Task
-from cssl_jax.errors import DivergedError, UserError, explaining_memory
+from cssl_jax.errors import DivergedError, UserError, explaining_memory, printable
 from cssl_jax.models import Model
 from cssl_jax.runs import announcement, directory, pretrained, provenance, resume_checks, rollback
 from cssl_jax.runs.directory import Run
@@ -23,7 +23,7 @@ from cssl_jax.runs.resume import States
 from cssl_jax.system import formats
 from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.loop import Trainer
-from cssl_jax.training.monitor import Monitor
+from cssl_jax.training.monitor import Callback, Monitor
 from cssl_jax.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
 
 @explaining_memory()
-def train(plan: Plan, path: Path) -> Outcome:
+def train(plan: Plan, path: Path, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Starts, resumes or continues the run at `path`."""
     resume_checks.check_hosts(plan)
     plan, earlier = resume_checks.check(path, plan)
@@ -61,7 +61,7 @@ def train(plan: Plan, path: Path) -> Outcome:
                     _score(scorer, monitor)
             else:
                 log.info("Run directory: %s", path)
-                _train_tasks(run, plan, start, loader, tasks, scorer)
+                _train_tasks(run, plan, start, loader, tasks, scorer, callbacks)
             new = [verdict for stage, verdict in run.history.verdicts.items() if stage >= trained]
             return _close(scorer, data)._replace(verdicts=new)
 
@@ -73,6 +73,7 @@ def _train_tasks(
     loader: Loader,
     tasks: list[Task],
     scorer: Scorer,
+    callbacks: Sequence[Callback],
 ) -> None:
     images = [np.concatenate([tasks[i].train for i in stage]) for stage in run.stages]
     plans, latest = run.history.plans(plan, len(images) + 1), run.history.latest(plan)
@@ -87,7 +88,7 @@ def _train_tasks(
         states.forget_from(first := at.task + at.ended, scorer.results)
         provenance.record(run.files, run.tasks, at.run_step)
         announcement.announce(scorer, plans[first], tasks, first, at.run_step)
-        monitor = closing.enter_context(Monitor(at.run_step, sum(run.steps), run.path))
+        monitor = closing.enter_context(Monitor(at.run_step, sum(run.steps), run.path, callbacks))
 
         features = scorer.cache.features
         trainers = [
@@ -109,7 +110,7 @@ def _train_tasks(
                 if stage > first and plans[stage] is not plans[stage - 1]:
                     state = states.before(stage)
                 if stage > at.task:
-                    state = trainer.begin(state, stage, images[stage])
+                    state = trainer.begin(state, stage, images[stage], len(run.stages[stage]))
                 kept = _train_and_judge(states, trainer, state, guard)
             state, encoder = kept or (states.pass_over(trainer, stage), None)
             states.store(trainer, state, encoder)
@@ -127,11 +128,11 @@ def _train_and_judge(
             was_saved, images = int(state.step) == int(state.steps), states.images[stage]
             state = trainer.train(state, images)
             if not guard:
-                trainer.save(state := trainer.end(state, images), ended=True)
+                trainer.save(state := trainer.end(states.averaged(state), images), ended=True)
                 return state, None
             if not was_saved:  # Judging takes a while, and may be stopped.
                 trainer.save(state, ended=False)
-        if kept := guard.judge(states, trainer, state):
+        if kept := guard.judge(states, trainer, states.averaged(state)):
             trainer.save(kept[0], ended=True)
         return kept
     except DivergedError as error:
@@ -147,7 +148,7 @@ def evaluate(run: Run, plan: Plan, baseline: Run | None) -> Outcome:
     resume_checks.check_hosts(plan)
     checks.check_devices(plan, training=False)
     if not any(name.endswith(".safetensors") for name in run.files.names(formats.ENCODERS)):
-        raise UserError(f"{run.path} has no encoder yet. Train it first.")
+        raise UserError(f"{printable(run.path)} has no encoder yet. Train it first.")
     run = rollback.settled(run)
     with directory.lock(run.path), Scorer(run, plan) as scorer:
         if baseline:
@@ -161,7 +162,7 @@ def evaluate(run: Run, plan: Plan, baseline: Run | None) -> Outcome:
 def _score(scorer: Scorer, monitor: Monitor) -> None:
     scorer.catch_up()
     if monitor.run_step:
-        monitor.record(scorer.latest_means())
+        monitor.record_task(scorer.run.trained_stages() - 1, scorer.latest_means())
 
 
 def _close(scorer: Scorer, data: Data | None) -> Outcome:

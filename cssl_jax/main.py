@@ -8,13 +8,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cssl_jax import __version__
-from cssl_jax.cli import check_data, embed, evaluate, export, flags, report, rollback, status, train
+from cssl_jax.cli import (
+    check_data,
+    embed,
+    evaluate,
+    export,
+    flags,
+    report,
+    rollback,
+    status,
+    sweep,
+    train,
+)
 from cssl_jax.errors import NothingYetError, UserError, explain, first_line, xla_status
 from cssl_jax.system import console, hosts, process
 
 # Each takes its flags by name, and returns the text to print, with any exit status.
 _COMMANDS: dict[str, Callable[..., str | tuple[str, int]]] = {
     "train": train.train,
+    "sweep": sweep.sweep,
     "status": status.status,
     "rollback": rollback.rollback,
     "evaluate": evaluate.evaluate,

@@ -31,20 +31,15 @@ common_flag() {
   esac
 }
 
-# start_run SEED CONFIG METHODS [KEY=VALUE | --FLAG]... trains in a directory of $out, and leaves it
-# in $run. A KEY=VALUE goes into the directory's name, and a --FLAG does not.
-start_run() {
-  local seed=$1 config=$2 methods=$3 setting flags=("--config.seed=$1")
-  shift 3
-  run=$out/$config-${methods/,/-}
-  for setting in "$@"; do
-    if [[ $setting == --* ]]; then
-      flags+=("$setting")
-    else
-      run+=-${setting#*.}
-      flags+=("--config.$setting")
-    fi
+# sweep CONFIG "METHODS..." [KEY=A,B | --FLAG]... calls `cssl-jax sweep` in $out. A KEY=A,B goes into
+# the runs' names, and a --FLAG does not.
+sweep() {
+  local each flags=("--config=$1" "--workdir=$out")
+  for each in $2; do flags+=("--methods=$each"); done
+  for each in "${@:3}"; do
+    [[ $each == --* ]] || each=--vary=$each
+    flags+=("$each")
   done
-  run+=-seed=$seed
-  cssl_jax "--config=$config:$methods" "--workdir=$run" "${flags[@]}" ${overrides[@]+"${overrides[@]}"}
+  flags+=(${overrides[@]+"${overrides[@]}"} ${dry_run:+--dry-run})
+  "$(dirname "$0")/local.sh" sweep "${flags[@]}"
 }

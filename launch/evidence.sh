@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Compares methods at a size that a CPU can run: trains each one for each seed, and reports them.
+# The sweeps of docs/results.md, at sizes that a CPU can run.
 #
 #   launch/evidence.sh cifar20|digits|length|glad [--seeds=A,B] [--out=runs/evidence] [--dry-run]
 #                      [--config.KEY=VALUE...]
@@ -9,15 +9,7 @@ set -euo pipefail
 # shellcheck source=launch/commands.sh
 source "$(dirname "$0")/commands.sh"
 
-# train CONFIG METHODS [KEY=VALUE...]
-train() {
-  for seed in ${seeds//,/ }; do
-    start_run "$seed" "$@" --config.evaluation.report=False
-    runs+=("$run")
-  done
-}
-
-study='' seeds='' out=runs/evidence runs=()
+study='' seeds='' out=runs/evidence
 for argument in "$@"; do
   case $argument in
     cifar20 | digits | length | glad) study=$argument ;;
@@ -25,38 +17,23 @@ for argument in "$@"; do
     *) common_flag "$argument" || usage "$argument is not understood." ;;
   esac
 done
-[[ $seeds =~ ^([0-9]+(,[0-9]+)*)?$ ]] || usage "--seeds takes numbers, as in --seeds=0,1."
+
+# compare SEEDS CONFIG METHODS [KEY=A,B]...
+compare() { sweep "${@:2}" "--seeds=${seeds:-$1}" "--out=$out/$study.html"; }
 
 case $study in
-  cifar20)
-    seeds=${seeds:-0,1}
-    for strategy in finetune cassle augneg joint; do
-      train cifar20 "moco,$strategy"
-    done
-    ;;
-  digits)
-    seeds=${seeds:-10,11,12} # The recipes were chosen with others.
-    for methods in {moco,simclr,supcon,byol,simsiam,barlow,vicreg},{finetune,cassle,augneg} \
-      simclr,{joint,ewc,si,der,lump,less_forget,pfr} {mae,simmim},finetune \
-      supervised,{finetune,glad}; do
-      train demo "$methods"
-    done
+  cifar20) compare 0,1 cifar20 "$(echo moco,{finetune,cassle,augneg,joint})" ;;
+  digits) # The recipes were chosen with other seeds.
+    compare 10,11,12 demo "$(echo {moco,simclr,supcon,byol,simsiam,barlow,vicreg},{finetune,cassle,augneg} \
+      simclr,{joint,ewc,si,der,lump,less_forget,pfr} {mae,simmim},finetune supervised,{finetune,glad})"
     ;;
   length)
-    seeds=${seeds:-10,11,12}
-    for strategy in finetune cassle augneg lump; do
-      for epochs in 8 30 100; do # It chooses a default, so it must not see the test images.
-        train demo "moco,$strategy" evaluation.split=validation "train.epochs=$epochs"
-      done
-    done
+    compare 10,11,12 demo "$(echo moco,{finetune,cassle,augneg,lump})" \
+      evaluation.split=validation train.epochs=8,30,100
     ;;
   glad)
-    seeds=${seeds:-0,1,2}
-    train demo supervised,finetune evaluation.split=validation
-    for weight in 0 0.0001 0.001 0.01 0.1; do
-      train demo supervised,glad evaluation.split=validation "strategy.weight=$weight"
-    done
+    compare 0,1,2 demo "$(echo supervised,{finetune,glad})" \
+      evaluation.split=validation strategy.weight=0,0.0001,0.001,0.01,0.1
     ;;
   *) usage "Name the study." ;;
 esac
-cssl_jax report "${runs[@]}" "--out=$out/$study.html"

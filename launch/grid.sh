@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Trains and scores every cell of one of the AugNeg paper's tables, once for each seed.
+# The sweeps that train and score one of the AugNeg paper's tables.
 #
-#   launch/grid.sh TABLE [--seeds=0,1,2] [--out=runs/augneg] [--dry-run] [--config.KEY=VALUE...]
+#   launch/grid.sh TABLE [--seeds=0,1,2] [--out=runs/augneg] [--jobs=1] [--dry-run]
+#                  [--config.KEY=VALUE...]
 #
 # The variables CIFAR100, CIFAR10, STL10, IMAGENET100 and DOMAINNET may name the data's folders.
 # Tables share their runs. What is finished is not done again, and what was stopped resumes.
@@ -9,19 +10,24 @@ set -euo pipefail
 # shellcheck source=launch/commands.sh
 source "$(dirname "$0")/commands.sh"
 
-# train CONFIG METHODS [KEY=VALUE...] leaves the run's directory in $run.
-train() {
-  local variable flags=()
-  # The authors draw another class order for each seed.
-  [[ $seed == 0 ]] || flags+=(--config.scenario.class_order=seeded)
+path_of() {
+  local variable
   variable=$(tr '[:lower:]' '[:upper:]' <<<"$1")
-  [[ -z ${!variable:-} ]] || flags+=("--config.data.path=${!variable}")
-  start_run "$seed" "$@" ${flags[@]+"${flags[@]}"}
+  echo "${!variable:-}"
 }
 
-# probe [FLAG...] scores $run's last encoder by the paper's protocol.
+# train CONFIG "METHODS..." [KEY=A,B]... leaves the sweep's arguments in $cells.
+train() {
+  cells=("$@" "--seeds=$seed" "--jobs=$jobs" --out=)
+  # The authors draw another class order for each seed.
+  [[ $seed == 0 ]] || cells+=(--config.scenario.class_order=seeded)
+  [[ -z $(path_of "$1") ]] || cells+=("--config.data.path=$(path_of "$1")")
+  sweep "${cells[@]}"
+}
+
+# probe [FLAG...] scores the last encoders of those runs by the paper's protocol.
 probe() {
-  cssl_jax evaluate "$run" --config.evaluation.{protocol=paper,methods=linear,encoders=last} "$@"
+  sweep "${cells[@]}" --config.evaluation.{protocol=paper,methods=linear,encoders=last} "$@"
 }
 
 cell() {
@@ -30,18 +36,17 @@ cell() {
 }
 
 transfer() {
-  local name variable
+  local name
   for name in "$@"; do
-    variable=$(tr '[:lower:]' '[:upper:]' <<<"$name")
     if [[ $name == domainnet ]]; then
-      probe --config.evaluation.transfer.{name=domainnet,"path=${!variable:-}",domain=clipart}
+      probe --config.evaluation.transfer.{name=domainnet,"path=$(path_of "$name")",domain=clipart}
     else
-      probe --config.evaluation.{"transfer.name=$name","transfer.path=${!variable:-}",image_size=96}
+      probe --config.evaluation.{"transfer.name=$name","transfer.path=$(path_of "$name")",image_size=96}
     fi
   done
 }
 
-# imagenet COMMAND METHODS [KEY=VALUE...] for each of the four ImageNet-100 scenarios.
+# imagenet COMMAND "METHODS..." [KEY=A,B]... for each of the four ImageNet-100 scenarios.
 imagenet() {
   "$1" imagenet100 "${@:2}"
   "$1" imagenet100 "${@:2}" scenario.num_tasks=10
@@ -49,45 +54,34 @@ imagenet() {
   "$1" imagenet100 "${@:2}" scenario.kind=data scenario.num_tasks=10
 }
 
-COMPARED=({moco,simclr,barlow,byol}",cassle" {moco,byol}",augneg")
-FINETUNED=({moco,simclr,barlow,byol}",finetune")
+COMPARED=$(echo {moco,simclr,barlow,byol},cassle {moco,byol},augneg)
+FINETUNED=$(echo {moco,simclr,barlow,byol},finetune)
 
 table_1() {
-  for methods in {moco,simclr,barlow,byol,vicreg},{joint,finetune,cassle,augneg} \
-    {simclr,barlow,vicreg},{ewc,der,lump,less_forget}; do
-    cell cifar100 "$methods"
-  done
+  cell cifar100 "$(echo {moco,simclr,barlow,byol,vicreg},{joint,finetune,cassle,augneg} \
+    {simclr,barlow,vicreg},{ewc,der,lump,less_forget})"
 }
 
+# Its report has the stability, and the plasticity against fine-tuning.
 table_2() {
-  for objective in moco simclr byol vicreg; do
-    train cifar100 "$objective,finetune"
-    probe --config.evaluation.encoders=all
-    baseline=$run
-    for strategy in cassle augneg; do
-      train cifar100 "$objective,$strategy"
-      probe --config.evaluation.encoders=all "--baseline=$baseline"
-    done
-  done
+  train cifar100 "$(echo {moco,simclr,byol,vicreg},{finetune,cassle,augneg})"
+  probe --config.evaluation.encoders=all "--out=$out/table-2-seed=$seed.html"
 }
 
 table_3() {
   for config in cifar100 imagenet100 domainnet; do
-    for objective in moco simclr barlow byol; do cell "$config" "$objective,joint"; done
+    cell "$config" "$(echo {moco,simclr,barlow,byol},joint)"
   done
-  for methods in "${FINETUNED[@]}" "${COMPARED[@]}"; do
-    cell cifar100 "$methods" scenario.num_tasks=10
-    imagenet cell "$methods"
-    cell domainnet "$methods"
-  done
+  cell cifar100 "$FINETUNED $COMPARED" scenario.num_tasks=10
+  imagenet cell "$FINETUNED $COMPARED"
+  cell domainnet "$FINETUNED $COMPARED"
 }
 
 table_4() {
-  for methods in "${COMPARED[@]}"; do
-    train imagenet100 "$methods"
-    for fraction in 0.1 0.01; do probe "--config.evaluation.label_fraction=$fraction"; done
-    transfer cifar100 cifar10 stl10 domainnet
-  done
+  train imagenet100 "$COMPARED"
+  probe --config.evaluation.label_fraction=0.1
+  probe --config.evaluation.label_fraction=0.01
+  transfer cifar100 cifar10 stl10 domainnet
 }
 
 table_5() {
@@ -101,11 +95,9 @@ table_5() {
 }
 
 table_6() {
-  for methods in {supcon,vicreg},{cassle,augneg}; do
-    for config in cifar100 imagenet100; do
-      cell "$config" "$methods"
-      cell "$config" "$methods" scenario.num_tasks=10
-    done
+  for config in cifar100 imagenet100; do
+    cell "$config" "$(echo {supcon,vicreg},{cassle,augneg})"
+    cell "$config" "$(echo {supcon,vicreg},{cassle,augneg})" scenario.num_tasks=10
   done
 }
 
@@ -114,49 +106,40 @@ to_small_sets() {
   transfer cifar100 cifar10 stl10
 }
 
-table_7() { for methods in "${COMPARED[@]}"; do imagenet to_small_sets "$methods"; done; }
+table_7() { imagenet to_small_sets "$COMPARED"; }
 
 to_clipart() {
   train "$@"
   transfer domainnet
 }
 
-table_8() { for methods in "${COMPARED[@]}"; do imagenet to_clipart "$methods"; done; }
+table_8() { imagenet to_clipart "$COMPARED"; }
 
 table_9() {
   cell cifar100 moco,augneg
-  for size in 128 256 512 1024 4096 8192 16384; do
-    cell cifar100 moco,augneg "objective.projector_hidden_dim=$size"
-  done
+  cell cifar100 moco,augneg objective.projector_hidden_dim=128,256,512,1024,4096,8192,16384
 }
 
 table_10() {
   imagenet cell moco,augneg
   cell domainnet moco,augneg
-  for size in 4096 8192; do
-    imagenet cell moco,augneg "objective.projector_hidden_dim=$size"
-    cell domainnet moco,augneg "objective.projector_hidden_dim=$size"
-  done
+  imagenet cell moco,augneg objective.projector_hidden_dim=4096,8192
+  cell domainnet moco,augneg objective.projector_hidden_dim=4096,8192
 }
 
 table_11() {
   cell cifar100 moco,augneg
-  for size in 256 512 1024 2048 4096 8192 16384 32768 131072; do
-    cell cifar100 moco,augneg "objective.queue_size=$size"
-  done
+  cell cifar100 moco,augneg objective.queue_size=256,512,1024,2048,4096,8192,16384,32768,131072
 }
 
 # The paper's 256 images are per GPU, on two.
-table_12() {
-  for methods in "${FINETUNED[@]}" "${COMPARED[@]}"; do
-    cell imagenet100 "$methods" train.batch_size=512
-  done
-}
+table_12() { cell imagenet100 "$FINETUNED $COMPARED" train.batch_size=512; }
 
-table='' seeds=0,1,2 out=runs/augneg
+table='' seeds=0,1,2 out=runs/augneg jobs=1
 for argument in "$@"; do
   case $argument in
     --seeds=*) seeds=${argument#*=} ;;
+    --jobs=*) jobs=${argument#*=} ;;
     [1-9] | 1[0-2])
       [[ -z $table ]] || usage "Give one table at a time."
       table=$argument

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests that compare with timm and transformers, in an environment of their own,
+# Runs the tests with timm, transformers and the trackers, in an environment of their own,
 # .venv-torch. PyTorch takes several GB, and the tests download pretrained models.
 set -euo pipefail
 export CSSL_VENV=${CSSL_VENV:-$(dirname "$0")/../.venv-torch}
@@ -8,5 +8,6 @@ source "$(dirname "$0")/environment.sh"
 
 prepare_environment download,dev
 cd "$ROOT"
-"$VENV/bin/python" -m pip install -q -c constraints.txt timm torch torchvision transformers
+"$VENV/bin/python" -m pip install -q -c constraints.txt timm torch torchvision transformers \
+  mlflow-skinny wandb
 exec "$VENV/bin/python" -m pytest -m torch "$@"

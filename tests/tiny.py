@@ -32,6 +32,7 @@ SETTINGS = {
     "evaluation.finetune.batch_size": 8,
     "strategy.predictor_hidden_dim": 10,
     "strategy.reservoir_size": 12,
+    "strategy.images": 4,
     "augment.jitter_probability": 0,
     "train.batch_size": 8,
     "train.epochs": 2,

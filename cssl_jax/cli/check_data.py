@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cssl_jax.cli import tables
-from cssl_jax.config import checks, files, keys
+from cssl_jax.config import checks, files, keys, own_methods
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.data import UNLABELLED, Data, Dataset, Task, duplicates
 from cssl_jax.data.sources import deliveries, readers, walking
@@ -17,7 +17,7 @@ _FEW = 5  # Training images of a class.
 
 
 def check_data(path: str, config: str, overrides: Mapping[str, str]) -> str:
-    loaded = files.load_config(config)
+    loaded, _ = own_methods.split(files.load_config(config))
     keys.override(loaded, {**overrides, "data.path": path})
     text, would_start = check(resolve(loaded))
     if not would_start:

@@ -1,6 +1,7 @@
 """The command's flags."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,6 +46,26 @@ def _parser(version: str) -> argparse.ArgumentParser:
     about = f"a config file, or one of {', '.join(files.shipped())} (default: the run's own)"
     train.add_argument("--config", metavar="FILE[:OBJECTIVE,STRATEGY]", help=about)
     train.add_argument("--workdir", help=f"{_RUN} (default: under runs/)")
+
+    about = "train and compare several methods, values of keys and seeds"
+    sweep = command("sweep", about, "train.epochs=10")
+    sweep.add_argument("--config", required=True, metavar="FILE", help="as for train")
+    sweep.add_argument("--workdir", required=True, help="for the runs, their logs and the report")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    about = "a row to compare, which may be repeated. Either part may be FILE.py:Class"
+    sweep.add_argument("--methods", metavar="OBJECTIVE,STRATEGY", help=about, **repeated)
+    about = "values of a key, which may be repeated. A list stands in brackets"
+    sweep.add_argument("--vary", metavar="KEY=A,B", help=about, **repeated)
+    sweep.add_argument("--seeds", default="0", metavar="0,1,2", help="(default: 0)")
+    about = "runs at a time (default: one for each GPU, or else for each core, up to 8)"
+    sweep.add_argument("--jobs", type=int, metavar="N", help=about)
+    about = "the report, or empty for none (default: report.html in the workdir)"
+    sweep.add_argument("--out", metavar="FILE.html", help=about)
+    about = "only print each run's command, such as for a SLURM array"
+    sweep.add_argument("--dry-run", action="store_true", help=about)
+    for each, section in itertools.product([train, sweep], ["objective", "strategy"]):
+        about = f"your own. Its fields are the keys --config.{section}.NAME"
+        each.add_argument(f"--{section}", metavar="FILE.py:Class", help=about)
 
     status = command("status", "show each task's verdict, the current encoder, and what is waiting")
     status.add_argument("run", help=_RUN)

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from cssl_jax import experiment
 from cssl_jax.cli.summary import summarise
-from cssl_jax.config import files, keys
-from cssl_jax.config.plan import resolve
-from cssl_jax.config.run_names import run_name
+from cssl_jax.config import flagged
 from cssl_jax.data.images import cache
 from cssl_jax.errors import UserError
 from cssl_jax.runs import changes
@@ -15,15 +13,15 @@ from cssl_jax.runs.judging import verdicts
 from cssl_jax.system import paths, process
 
 
-def train(config: str | None, workdir: str | None, overrides: Mapping[str, str]) -> tuple[str, int]:
-    """The text to print, and the exit status."""
+def train(
+    config: str | None, workdir: str | None, overrides: Mapping[str, str], **own: str | None
+) -> tuple[str, int]:
+    """The text to print, and the exit status. `own` are the flags --objective and --strategy."""
     if config:
-        loaded = files.load_config(config)
-        as_written = keys.flatten(loaded.to_dict())
-        keys.override(loaded, overrides)
-        changed = [key for key, value in as_written.items() if loaded[key] != value]
-        name, plan = run_name(files.locate(config)[0].stem, loaded, changed), resolve(loaded)
+        plan, name = flagged.plan_of(config, overrides, own)
         path = paths.locate(workdir or Path("runs", name))
+    elif any(own.values()):
+        raise UserError("A method of your own needs --config too, for the rest of its recipe.")
     elif workdir:
         plan = changes.go_on(path := paths.locate(workdir), overrides)
     else:

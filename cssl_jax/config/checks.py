@@ -10,7 +10,7 @@ import jax
 from cssl_jax.config import names
 from cssl_jax.data import UNLABELLED, Data
 from cssl_jax.data.loader import steps_per_epoch
-from cssl_jax.errors import UserError, printable
+from cssl_jax.errors import UserError, number_of, printable
 from cssl_jax.models import Transformer
 from cssl_jax.objectives.base import Objective
 from cssl_jax.ops import parallel
@@ -111,9 +111,8 @@ def warn_of_recipe(plan: "Plan", fewest_images: int) -> None:
     objective, augment = plan.train_step.objective, plan.augment
     if fewest_images < plan.train.batch_size and not objective.single_pass:
         log.warning(
-            "A task has only %d images, so a batch of %d repeats some. "
-            "Consider a lower train.batch_size.",
-            *(fewest_images, plan.train.batch_size),
+            "A task has only %s, so a batch of %d repeats some. Consider a lower train.batch_size.",
+            *(number_of(fewest_images, "image"), plan.train.batch_size),
         )
     epochs = plan.steps(fewest_images) / steps_per_epoch(fewest_images, plan.train.batch_size)
     if objective.takes_gradient and plan.optimizer.warmup_epochs >= epochs:

@@ -3,13 +3,12 @@
 import inspect
 import re
 import runpy
-import traceback
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from cssl_jax.config import sections
-from cssl_jax.errors import UserError, nearest, printable
+from cssl_jax.errors import UserError, blaming, nearest, printable
 
 
 def load_config(config: str) -> ConfigDict:
@@ -25,7 +24,7 @@ def load_config(config: str) -> ConfigDict:
     >>> config.scenario.num_tasks = 10
     """
     file, methods = locate(config)
-    try:
+    with blaming(file):
         get_config = runpy.run_path(str(file)).get("get_config")
         if get_config is None:
             raise UserError(
@@ -36,12 +35,6 @@ def load_config(config: str) -> ConfigDict:
                 f"{printable(file)} fixes its methods. Remove `:{methods}`, or use another one."
             )
         loaded = get_config(methods) if methods else get_config()
-    except UserError:
-        raise
-    except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
-        place = f"{file}, line {frames[-1].lineno}" if frames else file
-        raise UserError(f"{printable(place)}: {type(error).__name__}: {error}") from error
     if not isinstance(loaded, ConfigDict) or not {"objective", "strategy"} <= {*loaded}:
         raise UserError(
             f"get_config() in {printable(file)} must return a config from cssl_jax.load_config."

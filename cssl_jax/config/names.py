@@ -13,7 +13,19 @@ from cssl_jax.objectives import (
     whiten,
 )
 from cssl_jax.objectives.base import Contrastive, Objective, TwoView
-from cssl_jax.strategies import augneg, cassle, glad, importance, joint, less_forget, pfr, replay
+from cssl_jax.strategies import (
+    anchor,
+    augneg,
+    cassle,
+    glad,
+    importance,
+    joint,
+    less_forget,
+    osiris,
+    pfr,
+    replay,
+    reservoir,
+)
 from cssl_jax.strategies.base import Strategy
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -38,12 +50,31 @@ STRATEGIES: dict[str, dict[type, type[Strategy]]] = {
     "augneg": {Contrastive: augneg.ContrastiveAugNeg, TwoView: augneg.NonContrastiveAugNeg},
     "ewc": {Objective: importance.EWC},
     "si": {Objective: importance.SI},
-    "der": {supervised.Supervised: replay.SupervisedDER, Objective: replay.DER},
-    "lump": {Objective: replay.LUMP},
+    "der": {supervised.Supervised: reservoir.SupervisedDER, Objective: reservoir.DER},
+    "lump": {Objective: reservoir.LUMP},
+    "replay": {Objective: replay.Replay},
+    "osiris": {Objective: osiris.Osiris},
+    "anchor": {Objective: anchor.Anchor},
+    "anchor_replay": {Objective: anchor.AnchorReplay},
     "less_forget": {Objective: less_forget.LessForget},
     "pfr": {Objective: pfr.PFR},
     "glad": {Objective: glad.GLAD},
 }
+
+# As the papers write them, where that is not the name in capitals.
+_TITLES = {
+    **{"moco": "MoCo", "simclr": "SimCLR", "supcon": "SupCon", "simsiam": "SimSiam"},
+    **{"barlow": "Barlow Twins", "vicreg": "VICReg", "supervised": "Supervised"},
+    **{"simmim": "SimMIM", "whiten": "Whitening", "finetune": "Fine-tuning", "joint": "Joint"},
+    **{"cassle": "CaSSLe", "augneg": "AugNeg", "less_forget": "Less-Forget", "replay": "Replay"},
+    **{"anchor": "Anchor", "anchor_replay": "Anchor with replay"},
+}
+
+
+def title(name: str, method: Objective | Strategy) -> str:
+    if isinstance(method, osiris.Osiris):
+        return f"Osiris-{method.past[0].upper()}"
+    return _TITLES.get(name, name.upper())
 
 
 def classes(objective: str, strategy: str) -> tuple[type[Objective], type[Strategy]]:

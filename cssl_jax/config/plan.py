@@ -62,6 +62,14 @@ class Plan:
         return tuple((named | own).values())
 
     @property
+    def method_titles(self) -> tuple[str, ...]:
+        """Those names as a paper has them."""
+        return tuple(
+            name if section in self.own else names.title(name, getattr(self, section))
+            for section, name in zip(_METHODS, self.method_names, strict=True)
+        )
+
+    @property
     def is_finetuning(self) -> bool:
         return self.strategy_name == "finetune" and "strategy" not in self.own
 
@@ -107,7 +115,7 @@ class Plan:
         """For `train.whiten`. Once the weights have moved, no earlier task's sums hold."""
         if not (self.train.whiten and self.applied_objective.takes_gradient):
             return None
-        whiten = names.OBJECTIVES["whiten"]()
+        whiten = names.OBJECTIVES["whiten"]().weakened(self.train.whiten_strength)
         views = Views(self.data, self.augment, whiten.views)
         return TrainStep(self.train_step.encoder, whiten, Strategy(), self.optimizer, views)
 
@@ -126,9 +134,9 @@ class Plan:
         trained = [i for i, is_held_out in enumerate(held_out) if not is_held_out]
         return [trained] if self.strategy.merges_tasks else [[i] for i in trained]
 
-    def steps(self, images: int) -> int:
-        """Of a stage with so many images."""
-        return self.train.length(images, self.applied_objective.single_pass)
+    def steps(self, images: int, tasks: int = 1) -> int:
+        """Of a stage with so many images and tasks."""
+        return self.train.length(images, self.applied_objective.single_pass, tasks)
 
     def completed(self, encoder: Mapping[str, Any], data: Mapping[str, Any]) -> "Plan":
         """With the keys that were left open taken from these sections, and then checked."""
@@ -172,6 +180,8 @@ def defaults(methods: str) -> ConfigDict:
     plan = _typed({"objective": {"name": objective}, "strategy": {"name": strategy}})
     config = ConfigDict(plan.to_dict(), type_safe=False).lock()
     config.train.precision = "auto"  # The field's own default is for runs stored without the key.
+    if (objective, strategy) == ("simclr", "osiris"):
+        config.objective.temperature = 0.1  # Its paper's.
     return config
 
 

@@ -14,9 +14,9 @@ from cssl_jax.system import paths
 _MAX_LENGTH = 120
 
 
-def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
+def run_name(stem: str, config: ConfigDict, overridden: Iterable[str], plan: Plan) -> str:
     """The config, the methods, the data's folder and the overrides that affect the weights."""
-    parts = [stem, config.objective.name, config.strategy.name]
+    parts = [stem, *plan.method_names]
     if config.data.name == "folder" and config.data.path:
         parts.append(paths.absolute(config.data.path).name)
         parts += _place(config.scenario.kind, config.data.path)
@@ -24,7 +24,9 @@ def run_name(stem: str, config: ConfigDict, overridden: Iterable[str]) -> str:
         value = config[key]
         text = ",".join(map(str, value)) if isinstance(value, tuple) else value
         parts.append(f"{key}={Path(text) if key == 'encoder.init_from' else text}")
-    return _safe("-".join(parts))
+    if plan.own:
+        parts.append(digest(plan.own_methods.values())[:8])
+    return safe("-".join(parts))
 
 
 def digest_name(plan: Plan) -> str:
@@ -35,7 +37,7 @@ def digest_name(plan: Plan) -> str:
     values = [f"{k}={v}" for k, v in sorted(changed.items()) if not keys.is_free(k)]
     parts = [*values, Path(plan.data.path).name, *plan.own_methods.values()]
     parts += _place(plan.scenario.kind, plan.data.path)
-    return _safe(f"{'-'.join(plan.method_names)}-{digest(parts)[:8]}")
+    return safe(f"{'-'.join(plan.method_names)}-{digest(parts)[:8]}")
 
 
 def _place(kind: str, path: str) -> list[str]:
@@ -43,6 +45,6 @@ def _place(kind: str, path: str) -> list[str]:
     return [digest([str(paths.absolute(path))])[:8]] if kind == "stream" else []
 
 
-def _safe(name: str) -> str:
+def safe(name: str) -> str:
     safe = re.sub(r"[^A-Za-z0-9_.,=+-]", "_", name)[:_MAX_LENGTH]
     return name if safe == name else f"{safe}-{digest([name])[:8]}"

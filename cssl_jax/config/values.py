@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from cssl_jax.errors import UserError, nearest
+from cssl_jax.fields import Range
 
 _KINDS = {bool: "True or False", int: "a whole number", float: "a finite number", str: "text"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -17,6 +18,16 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 def field_types(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def is_known(hint: Any) -> bool:
+    """Whether `check` and `parse` can take this type."""
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is tuple:
+        return all(each is ... or is_known(each) for each in args)
+    if origin is Annotated:
+        return isinstance(args[1], Range)
+    return all(type(each) is str for each in args) if origin is Literal else hint in _KINDS
 
 
 def refuse_unknown(values: Mapping[str, Any], known: Mapping[str, Any], prefix: str = "") -> None:

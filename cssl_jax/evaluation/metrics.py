@@ -58,6 +58,18 @@ def stability(matrix: Matrix) -> float | None:
     return mean((best - a[-1])[:-1])
 
 
+def forgetting(matrix: Matrix) -> float | None:
+    """mean_i (max_{i≤t<last} a[t][i] - a[last][i]) over all but the last task (Chaudhry et al.)."""
+    a = _square(matrix)
+    return mean(a[i:-1, i].max() - a[-1, i] for i in range(len(a) - 1))
+
+
+def forward_transfer(matrix: Matrix, start: Sequence[float | None]) -> float | None:
+    """mean_i (a[i-1][i] - start[i]) over all tasks but the first (Lopez-Paz and Ranzato)."""
+    before = np.diag(_square(matrix), 1)
+    return mean(before - np.array(start, float)[1 : len(matrix)])
+
+
 def plasticity(matrix: Matrix, finetuning: Matrix) -> float | None:
     """P = mean_t mean_{i>t} (a[t][i] - FT_i), FT_i being fine-tuning's a[i][i] (AugNeg's B.2)."""
     a, reference = _square(matrix), np.diag(_square(finetuning))

@@ -69,6 +69,10 @@ class Model(struct.PyTreeNode):
         )
         return self._with(name, module, variables["params"], variables.get("batch_stats", {}))
 
+    def copy_part(self, name: str, to: str) -> Self:
+        """With a second part, `to`, that starts as the part `name` is now."""
+        return self._with(to, self.modules[name], self.params[name], self.batch_stats[name])
+
     def with_adapters(self) -> Self:
         """With adapters in its attention, all ones, as a part that the encoder uses from now on."""
         params, entropies = {}, {}

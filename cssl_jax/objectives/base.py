@@ -53,12 +53,17 @@ class TaskEnd:
         gradients: `gradients()` yields the objective's gradient, shaped as `model.params`, on each
             batch of one pass over the task. It changes no state.
         index: The task's number, from 0.
+        batches: `batches()` yields one pass over the task's images, shuffled and unaugmented, as
+            global batches of NumPy arrays. A task that was passed over has none.
+        batch_like: One image's batch, for its shapes and types.
     """
 
     model: Model
     state: Any
     gradients: Callable[[], Iterator[dict[str, Any]]]
     index: int
+    batches: Callable[[], Iterator[Batch]]
+    batch_like: Batch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ Each is a mean over views and images. A loss that couples images expects the glo
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import chex
 import jax
@@ -83,6 +84,16 @@ def batch_nce(
     logits = jnp.stack([anchors @ _rows(batch).T for batch in batches])
     total = jax.nn.logsumexp(logits, axis=(0, 2), where=others)
     return jnp.mean(total - jnp.sum(anchors * _rows(positives), axis=-1))
+
+
+def masked_nce(
+    anchors: Array, positives: Array, negatives: Array, temperature: float, where: Any = True
+) -> Array:
+    """As `queue_nce`, against the rows of both views of `negatives`, which take gradients too."""
+    anchors = _rows(anchors) / temperature
+    positive = jnp.sum(anchors * _rows(positives), axis=-1)
+    total = jax.nn.logsumexp(anchors @ _rows(negatives).T, axis=1, where=jnp.asarray(where))
+    return jnp.mean(jnp.logaddexp(positive, total) - positive)
 
 
 def same_label_mean(z: Array, labels: Array) -> Array:

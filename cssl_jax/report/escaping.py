@@ -26,7 +26,8 @@ def for_csv(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return printable(text).translate(str.maketrans(_LATEX))
+    # A hyphen between two letters or digits forms no ligature.
+    return re.sub(r"(?<=\w)\{-\}(?=\w)", "-", printable(text).translate(str.maketrans(_LATEX)))
 
 
 def for_file_name(text: str) -> str:

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from cssl_jax.data.loader import steps_per_epoch
 from cssl_jax.report.drawing import label
 from cssl_jax.report.groups import Snapshot
 from cssl_jax.report.measures import Matrix
@@ -114,6 +115,8 @@ def panels(curves: Curves) -> list[str]:
 
 def losses(run: Snapshot, curves: Curves) -> Figure:
     shown = panels(curves)
+    if logged := curves.get("learning_rate"):
+        curves = {**curves, "learning_rate": _schedule(run, logged)}
     heights = [2 if panel == "loss" else 1 for panel in shown]
     figure = Figure((_WIDTH, 0.5 + 0.95 * sum(heights)))
     grid = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
@@ -138,6 +141,22 @@ def losses(run: Snapshot, curves: Curves) -> Figure:
     grid[-1].set_xlabel("Step")
     grid[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
+
+
+def _schedule(run: Snapshot, logged: Mapping[int, float]) -> dict[int, float]:
+    """The rate at each step of the logged stages. A short task logs too few to show its shape."""
+    directory, rates, first = run.directory, dict[int, float](), 1
+    plans = directory.history.plans(run.plan, len(run.stages))
+    for plan, stage, steps in zip(plans, run.stages, directory.steps, strict=True):
+        size, images = plan.train.batch_size, sum(run.tasks[i]["train_images"] for i in stage)
+        reached = max((s - first for s in logged if first <= s < first + steps), default=None)
+        if reached is not None:
+            own = np.linspace(0, reached, _POINTS).round()
+            lengths = np.int32(steps), np.int32(steps_per_epoch(images, size))
+            values = np.asarray(plan.optimizer.rate(size, own, *lengths))
+            rates |= dict(zip((first + own).astype(int).tolist(), values.tolist(), strict=True))
+        first += steps
+    return rates
 
 
 def attention(run: Snapshot, entry: Evaluation) -> Figure:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from cssl_jax.errors import UserError, printable
-from cssl_jax.report import groups, tables
+from cssl_jax.errors import UserError, number_of, printable
+from cssl_jax.report import groups, latex, tables
 from cssl_jax.report.drawing import CREATOR
 from cssl_jax.report.page import Report
 from cssl_jax.runs.directory import Run
@@ -25,25 +25,25 @@ def write(runs: Sequence[Path], out: Path, figures: str) -> tuple[Report, str]:
         )
     if figures not in ("png", "pdf"):
         raise UserError(f"--figures is {figures!r}, but must be png or pdf.")
-    csv, latex = out.with_suffix(".csv"), out.with_suffix(".tex")
+    csv, tex = out.with_suffix(".csv"), out.with_suffix(".tex")
     folder = out.with_name(f"{out.stem}-figures")
     opened = groups.read(_directories(runs))
     _check_folder(folder, opened)
-    for file in out, csv, latex:
+    for file in out, csv, tex:
         _check_replaceable(file)
 
     report = Report(opened, figures)
     both = report.summaries + report.by_task
-    files = {out: report.html(), csv: tables.as_csv(both), latex: tables.as_latex(both)}
+    files = {out: report.html(), csv: tables.as_csv(both), tex: latex.of(both)}
     drawn = {folder / name: content for name, content in report.files.items()}
     for file in drawn:
         _check_replaceable(file)
     for file, content in (drawn | files).items():
         storage.write_bytes(file, content)
 
-    written = f"Wrote {out}, {csv} and {latex}"
+    written = printable(f"Wrote {out}, {csv} and {tex}")
     if drawn:
-        written += f", and {len(drawn)} {'figures' if len(drawn) > 1 else 'figure'} in {folder}"
+        written += f", and {number_of(len(drawn), 'figure')} in {printable(folder)}"
     return report, written
 
 

@@ -61,6 +61,7 @@ class Snapshot:
 class Group:
     label: str
     runs: Sequence[Snapshot]
+    title: str  # The label for a paper.
 
     @property
     def finished(self) -> list[Snapshot]:
@@ -94,7 +95,10 @@ def group(runs: Sequence[Snapshot]) -> list[Group]:
             own.append(run)
         else:
             sets.append([run])
-    return [Group(*pair) for pair in zip(_labels([s[0] for s in sets]), sets, strict=True)]
+    examples = [each[0] for each in sets]
+    titles = _titles(examples)
+    labels = _labels(examples, [run.title for run in examples]), _labels(examples, titles)
+    return list(map(Group, labels[0], sets, labels[1]))
 
 
 def differing_keys(a: Snapshot, b: Snapshot) -> set[str]:
@@ -144,20 +148,30 @@ def _outline(run: Snapshot) -> tuple:
     return run.plan.data.path, len(run.tasks), None if scenario.skipped else (test, train)
 
 
-def _labels(runs: Sequence[Snapshot]) -> list[str]:
+def _titles(runs: Sequence[Snapshot]) -> list[str]:
+    """An objective that all share is left to the caption."""
+    pairs = [run.plan.method_titles for run in runs]
+    if len({objective for objective, _ in pairs}) == 1:
+        return [strategy for _, strategy in pairs]
+    trains = [run.plan.objective.takes_gradient for run in runs]
+    return [" + ".join(pair) if own else pair[0] for pair, own in zip(pairs, trains, strict=True)]
+
+
+def _labels(runs: Sequence[Snapshot], methods: Sequence[str]) -> list[str]:
+    """Each run's `methods`, with whatever else tells it from the others."""
     telling: set[str] = set()
-    for a, b in itertools.combinations(runs, 2):
+    for (a, of_a), (b, of_b) in itertools.combinations(zip(runs, methods, strict=True), 2):
         differing = differing_keys(a, b)
         if "encoder.name" in differing:  # A name brings its sizes.
             differing = {k for k in differing if k == "encoder.name" or "encoder." not in k}
         # Methods bring their recipes, whose keys would swamp the label.
-        telling |= differing if a.title == b.title else differing.intersection(_HEADLINE)
+        telling |= differing if of_a == of_b else differing.intersection(_HEADLINE)
         if a.plan.data.path != b.plan.data.path and not _have_same_data(a, b):
             telling.add("data.path")
     labels = []
-    for run in runs:
+    for run, name in zip(runs, methods, strict=True):
         own = [f"{key}={value}" for key, value in run.config.items() if key in telling]
-        labels.append(f"{run.title} ({', '.join(own)})" if own else run.title)
+        labels.append(f"{name} ({', '.join(own)})" if own else name)
     return [
         label if labels.count(label) == 1 else f"{label} [{run.name}]"
         for label, run in zip(labels, runs, strict=True)

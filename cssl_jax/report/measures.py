@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cssl_jax.report import columns
+from cssl_jax.evaluation import metrics
+from cssl_jax.report import captions, columns
 from cssl_jax.report.groups import Group, Snapshot
 from cssl_jax.report.tables import Mean, Row, Table, over_seeds
 from cssl_jax.runs.results import mean_over_trained
 from cssl_jax.system.formats import Evaluation
 
 Settings = dict[str, Any]
+
+_TASKS_SIDE_BY_SIDE, _LONGEST_HEADING = 6, 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,21 +65,73 @@ def _matrix(group: Group, settings: Settings) -> Matrix | None:
     return Matrix(times, trained, names, cells, means, len(entries), bool(final), "tasks" in first)
 
 
-def comparison(groups: Sequence[Group], name: str, settings: Settings) -> Table | None:
-    runs, rows = [run for group in groups for run in group.runs], []
-    for group in groups:
-        if seeds := [(run, e, runs) for run in group.runs if (e := run.final_entry(settings))]:
-            rows.append(Row(group.label, len(seeds), _cells(columns.ACCURACY, seeds)))
-    return Table(name, list(columns.ACCURACY), rows).trimmed()
+def summaries(groups: Sequence[Group], evaluations: dict[str, Settings]) -> list[Table]:
+    """The tables that have a row for each group."""
+    runs, found = [run for group in groups for run in group.runs], []
+    for name, settings in evaluations.items():
+        seeds = [[(r, e, runs) for r in g.runs if (e := r.final_entry(settings))] for g in groups]
+        about = captions.setting([run for own in seeds for run, _, _ in own], settings)
+        probe = captions.probe(settings)
+        found += [
+            _compare(groups, seeds, columns.ACCURACY, name, f"{probe} accuracy (%) {about}"),
+            _task_by_task(groups, seeds, name, f"Final {probe} accuracy (%) by task, {about}"),
+            _compare(
+                *(groups, seeds, columns.TRADE_OFF, name),
+                caption=f"Stability and plasticity, in points of {probe} accuracy {about}",
+                about="stability and plasticity",
+            ),
+        ]
+    about = captions.setting([run for group in groups for run in group.finished])
+    last = [[(run.features(len(run.stages)),) for run in group.finished] for group in groups]
+    found += [_compare(groups, last, columns.FEATURES, "features", f"The last features {about}")]
+    if groups[1:]:
+        finished = [[(run,) for run in group.finished] for group in groups]
+        found.append(_compare(groups, finished, columns.COST, "cost", f"Training's cost {about}"))
+    return list(filter(None, found))
 
 
-def last_features(groups: Sequence[Group]) -> Table | None:
-    rows = [
-        Row(group.label, len(runs), _features(runs, len(runs[0].stages)))
-        for group in groups
-        if (runs := group.finished)
-    ]
-    return Table("features", list(columns.FEATURES), rows).trimmed()
+def _compare(
+    groups: Sequence[Group],
+    seeds: Sequence[Sequence[tuple]],
+    shown: dict[str, columns.Column],
+    name: str,
+    caption: str,
+    about: str = "",
+) -> Table | None:
+    """`seeds` has, for each run of each group, the arguments of the columns' values."""
+    pairs = zip(groups, seeds, strict=True)
+    rows = [Row(g.label, len(own), _cells(shown, own), title=g.title) for g, own in pairs if own]
+    better = {heading: column.better for heading, column in shown.items()}
+    return Table(name, list(shown), rows, "", about, caption, better).trimmed()
+
+
+def _task_by_task(
+    groups: Sequence[Group], seeds: Sequence[Sequence[tuple]], name: str, caption: str
+) -> Table | None:
+    """For groups with the same few tasks. Its mean is over the held-out ones too."""
+    names, entries = groups[0].task_names, [entry for own in seeds for _, entry, _ in own]
+    are_alike = all(g.task_names == names for g in groups) and all(
+        "tasks" not in e for e in entries
+    )
+    if not (groups[1:] and entries and are_alike and 1 < len(names) <= _TASKS_SIDE_BY_SIDE):
+        return None
+    if max(map(len, names)) > _LONGEST_HEADING or len({*names, "mean"}) <= len(names):
+        names = [f"task {i}" for i in range(len(names))]
+
+    def row(label: str, title: str, lines: Sequence[Sequence[float | None]]) -> Row:
+        whole = [[*line, None if None in line else metrics.mean(line)] for line in lines]
+        return Row(label, len(lines), [*map(over_seeds, zip(*whole, strict=True))], title=title)
+
+    lines = [[[e["untrained"], *e["accuracy"]] for _, e, _ in own] for own in seeds]
+    pairs = zip(groups, lines, strict=True)
+    rows = [row(g.label, g.title, [each[-1] for each in own]) for g, own in pairs if own]
+    # Only where all began alike, seed for seed.
+    starts = {(run.plan.seed, tuple(e["untrained"])) for own in seeds for run, e, _ in own}
+    starts = {(seed, line) for seed, line in starts if None not in line}
+    if 0 < len(starts) == len(dict(starts)):
+        rows.insert(0, row("start", "Start", [line for _, line in sorted(starts)]))
+    better = dict.fromkeys([*names, "mean"], 1)
+    return Table(f"{name} by task", [*better], rows, caption=caption, better=better).trimmed()
 
 
 def features_over_time(group: Group) -> Table | None:
@@ -91,7 +146,8 @@ def by_task(group: Group, matrices: dict[str, Matrix]) -> Table | None:
         Row(name, len(group.finished), [m.cells[-1][i] for m in own.values()], task=i)
         for i, name in enumerate(group.task_names)
     ]
-    return Table("final accuracy", list(own), rows, group.label).trimmed()
+    caption = f"Final accuracy (%) of {group.title} {captions.setting(group.finished)}"
+    return Table("final accuracy", list(own), rows, group.label, caption=caption).trimmed()
 
 
 def baselines(group: Group, runs: Sequence[Snapshot]) -> list[str]:

@@ -37,8 +37,7 @@ class Report:
         self.runs, self._kind, self.files = runs, kind, dict[str, bytes]()
         self.groups, self.evaluations = groups.group(runs), groups.evaluations(runs)
         self.matrices = [measures.matrices(group, self.evaluations) for group in self.groups]
-        compared = [measures.comparison(self.groups, *each) for each in self.evaluations.items()]
-        self.summaries = list(filter(None, [*compared, measures.last_features(self.groups)]))
+        self.summaries = measures.summaries(self.groups, self.evaluations)
         self.by_task = list(filter(None, map(measures.by_task, self.groups, self.matrices)))
         self.notes = measures.omissions(self.groups, self.evaluations)
         if not any(self.matrices):
@@ -63,7 +62,7 @@ class Report:
     def final_matrices(self, evaluation: str) -> dict[str, measures.Matrix]:
         """By group, of those that have got to the end."""
         pairs = zip(self.groups, (own.get(evaluation) for own in self.matrices), strict=True)
-        return {group.label: m for group, m in pairs if m and m.is_final and any(m.means)}
+        return {group.title: m for group, m in pairs if m and m.is_final and any(m.means)}
 
     def differences(self) -> list[list[str]]:
         """A heading, and a row for each key in which any two groups differ."""

@@ -1,15 +1,13 @@
-"""Tables of means over seeds, and their CSV and LaTeX."""
+"""Tables of means over seeds, and their CSV."""
 
 import csv
 import dataclasses
 import io
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import jinja2
-
-from cssl_jax.report.escaping import for_csv, for_latex
+from cssl_jax.report.escaping import for_csv
 
 CSV_START = "table,group,task,task_name,measure,mean,deviation,n\r\n"
 
@@ -35,6 +33,7 @@ class Row:
     n: int
     cells: Sequence[Mean | None]
     task: int | None = None  # Then the label is that task's name.
+    title: str = ""  # The label for a paper, if it is another.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +42,21 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Row]
     group: str = ""  # Whose table it is. Otherwise each row is a group.
+    about: str = ""  # What tells it from others of its name.
+    caption: str = ""  # For a paper.
+    better: Mapping[str, int] = dataclasses.field(default_factory=dict)  # As `Column.better`.
 
     @property
     def title(self) -> str:
-        return f"{self.name} of {self.group}" if self.group else self.name
+        name = f"{self.name}, {self.about}" if self.about else self.name
+        return f"{name} of {self.group}" if self.group else name
 
     def trimmed(self) -> "Table | None":
         """Without the columns that hold no number. None if all are such."""
         kept = [i for i in range(len(self.columns)) if any(row.cells[i] for row in self.rows)]
         rows = [dataclasses.replace(r, cells=[r.cells[i] for i in kept]) for r in self.rows]
-        return Table(self.name, [self.columns[i] for i in kept], rows, self.group) if kept else None
+        columns = [self.columns[i] for i in kept]
+        return dataclasses.replace(self, columns=columns, rows=rows) if kept else None
 
     def texts(self) -> list[list[str]]:
         """The heading, and then each row."""
@@ -85,13 +89,3 @@ def as_csv(tables: Iterable[Table]) -> bytes:
                     numbers = [each and round(each, 6) for each in (mean.value, mean.std, mean.n)]
                     writer.writerow([name, *where, for_csv(column), *numbers])
     return (CSV_START + content.getvalue()).encode()
-
-
-def as_latex(tables: Iterable[Table]) -> bytes:
-    environment = jinja2.Environment(
-        *("<%", "%>", "<<", ">>", "<#", "#>"),  # Braces are LaTeX's own.
-        loader=jinja2.PackageLoader("cssl_jax.report"),
-        finalize=for_latex,
-        trim_blocks=True,
-    )
-    return environment.get_template("tables.tex").render(tables=tables).encode()

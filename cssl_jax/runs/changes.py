@@ -27,7 +27,7 @@ def go_on(path: Path, overrides: Mapping[str, str]) -> Plan:
         )
     if run.plan.own:
         raise UserError(
-            f"{printable(path)} has a method of your own. Go on with it through cssl_jax.run."
+            f"{printable(path)} has a method of your own. Repeat the command that began it."
         )
     run = rollback.settled(run)
     if not run.has_training():

@@ -117,7 +117,8 @@ class Run:
     def steps(self) -> list[int]:
         """Of each stage."""
         counts = (sum(self.tasks[i]["train_images"] for i in stage) for stage in self.stages)
-        return [*map(Plan.steps, self.history.plans(self.plan, len(self.stages)), counts)]
+        plans = self.history.plans(self.plan, len(self.stages))
+        return [*map(Plan.steps, plans, counts, map(len, self.stages))]
 
     @property
     def trained_images(self) -> int:

@@ -101,6 +101,15 @@ class States:
             run.write_results(results)
         run.history.forget_from(stage)
 
+    def averaged(self, trained: TrainState) -> TrainState:
+        """θ + average · (θ' - θ), for the encoder's weights and statistics, if there is a past."""
+        stage = int(trained.task)
+        train = self.plans[stage].train
+        if not (train.average and (stage or train.protect_start)):
+            return trained
+        other = self.run.encoder_tasks[stage] if train.average_with == "previous" else None
+        return trained.pulled_back(self.run.encoder(other), 1 - train.average)
+
     def encoder(self, trainer: Trainer, state: TrainState, fraction: float) -> Model:
         """What a user gets of a stage's end, if `fraction` of it is kept."""
         stage = int(state.task)

@@ -46,6 +46,7 @@ class Step:
         objective: The run's.
         key: The same on every device, and new for each hook and step.
         augment: `augment(batch, key)` gives a batch with new random views.
+        own_images: How many images this device had before `prepare`, which may add others.
     """
 
     batch: Batch
@@ -53,6 +54,7 @@ class Step:
     objective: Objective
     key: Array
     augment: Callable[[Batch, Array], Batch]
+    own_images: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,10 +106,13 @@ class Strategy:
     Attributes:
         merges_tasks: Whether all tasks are trained at once. Only the config's strategy is asked.
         task_parts: The parts that belong to one task, and are stored apart from its encoder.
+        adds_images: Whether `prepare` joins images of earlier tasks to the batch. They do not raise
+            the learning rate, and a supervised head is then over all the classes so far.
     """
 
     merges_tasks: ClassVar[bool] = False
     task_parts: ClassVar[tuple[str, ...]] = ()
+    adds_images: ClassVar[bool] = False
 
     def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
         """Why it cannot be used with this objective and encoder, or None. Asked before any work."""

@@ -14,6 +14,7 @@ HISTORY, MEMBERS, TURNED_DOWN, SET_ASIDE = "history.json", "members", "turned-do
 OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT, HISTORY, MEMBERS, TURNED_DOWN)
 RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"
+LOGS = "logs"  # In a sweep's directory, beside its runs.
 WHITENING = "whitening"  # The map's part in a model, and its layer in a stored encoder.
 
 # In a checkpoint: Orbax's item, and JSON with its place in the run and its `files`' checksums.
@@ -29,6 +30,7 @@ CHECKPOINT_KEYS = {
     "Model": "params batch_stats",
     "Queue": "entries pointer",
     "Reservoir": "items seen",
+    "Memory": "items ranks",
     "Batch": "canvases aspects labels views features contents counted",
 }
 

@@ -17,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as policies
 
-from cssl_jax.errors import ANEW, DivergedError, UserError, first_line, some
+from cssl_jax.errors import ANEW, DivergedError, UserError, first_line, printable, some
 from cssl_jax.fields import Count, Positive
 from cssl_jax.system import formats, hosts, paths, storage
 from cssl_jax.training.state import Arrays, by_name
@@ -121,8 +121,9 @@ class Checkpoints(contextlib.AbstractContextManager):
                     reason, remedy = "the disk is full", "Once there is room"
                 _remove_unfinished(self.directory)
             raise UserError(
-                f"Cannot write {self.directory / str(position.number)}: {reason}.\nThe earlier "
-                f"checkpoints are intact. {remedy}, the same command goes on from the last of them."
+                f"Cannot write {printable(self.directory / str(position.number))}: {reason}.\n"
+                f"The earlier checkpoints are intact. {remedy}, the same command goes on from the "
+                "last of them."
             ) from error
 
     def _newest_whole(self, ended_before: int | None) -> Position | None:

@@ -13,7 +13,7 @@ import numpy as np
 from cssl_jax.data import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.errors import UserError
-from cssl_jax.fields import Count, Natural, Plural, Range
+from cssl_jax.fields import BelowOne, Count, Fraction, Natural, Plural, Range
 from cssl_jax.models import Model
 from cssl_jax.ops import parallel
 from cssl_jax.system import signals
@@ -40,6 +40,9 @@ class TrainSettings:
     steps: Natural = 0  # Per task, where `epochs` is -1.
     batch_norm: Literal["updated", "frozen"] = "updated"  # The encoder's statistics.
     whiten: bool = False  # Whether each stored encoder gets a map, from the images still at hand.
+    whiten_strength: Fraction = 1.0
+    average: BelowOne = 0.0  # At a task's end, the weight of the encoder `average_with` in a mean.
+    average_with: Literal["previous", "start"] = "previous"
 
     def __post_init__(self) -> None:
         if self.epochs == IN_STEPS and not self.steps:
@@ -53,12 +56,12 @@ class TrainSettings:
             return self.precision
         return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
-    def length(self, images: int, single_pass: bool = False) -> int:
-        """A task's steps."""
+    def length(self, images: int, single_pass: bool = False, tasks: int = 1) -> int:
+        """The steps of a task, or of several that are trained as one."""
         per_epoch = steps_per_epoch(images, self.batch_size, single_pass)
         if single_pass:
             return per_epoch
-        return self.steps if self.epochs == IN_STEPS else self.epochs * per_epoch
+        return tasks * self.steps if self.epochs == IN_STEPS else self.epochs * per_epoch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +79,13 @@ class Trainer:
         """Puts SIGTERM and Ctrl-C off until the step reached, or the task's end, is saved."""
         return signals.deferred(self._stop)
 
-    def begin(self, state: TrainState, index: int, images: np.ndarray) -> TrainState:
+    def begin(
+        self, state: TrainState, index: int, images: np.ndarray, tasks: int = 1
+    ) -> TrainState:
         once = self.train_step.objective.single_pass
         classes = self.loader.dataset.classes_of(images)
         per_epoch = steps_per_epoch(len(images), self.settings.batch_size, once)
-        steps = self.settings.length(len(images), once)
+        steps = self.settings.length(len(images), once, tasks)
         begun = self.train_step.begin_task(state, index, steps, per_epoch, classes)
         if self.checkpoints and len({jax.tree.structure(each) for each in (state, begun)}) > 1:
             self.train_step.release_compiled()  # Or a state that grows would leave one per task.
@@ -127,7 +132,7 @@ class Trainer:
 
     def _steps(self, state: TrainState, batches: Iterable[Batch]) -> TrainState:
         last, settings, checkpoints = int(state.steps), self.settings, self.checkpoints
-        check = DivergenceCheck(int(state.task), self.rate_key)
+        check = DivergenceCheck(task := int(state.task), self.rate_key)
         underway: collections.deque = collections.deque()
         batches = self.monitor.timed(batches, settings.batch_size, settings.profile_steps)
         for step, batch in enumerate(batches, start=int(state.step) + 1):
@@ -147,7 +152,7 @@ class Trainer:
             if logs or saves or stops or check.is_full:
                 metrics = check.read()
             if logs:
-                self.monitor.record_step(metrics)
+                self.monitor.record_step(task, metrics)
             if stops:
                 self._stop.number = int(stops)
                 break

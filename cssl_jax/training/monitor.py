@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from cssl_jax.training.metrics_log import MetricsLog
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Callback = Callable[[dict[str, float], int], object]  # It takes metrics, and the run's step.
 COLLAPSED = 0.01  # A spread below this is a collapse.
 _MOST_UNREAD = 100
 _WARM_STEPS = 3  # A trace starts after these, so that it shows no compilation.
@@ -26,7 +27,14 @@ _WARM_STEPS = 3  # A trace starts after these, so that it shows no compilation.
 class Monitor(contextlib.AbstractContextManager):
     """Shows the progress over all tasks, and logs metrics in the run's `directory`, if given."""
 
-    def __init__(self, run_step: int, run_steps: int, directory: Path | None = None) -> None:
+    def __init__(
+        self,
+        run_step: int,
+        run_steps: int,
+        directory: Path | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._callbacks = callbacks if hosts.is_first() else ()
         self.run_step, self._directory = run_step, directory if hosts.is_first() else None
         self._log = self._directory and MetricsLog(self._directory, run_step)
         self._bar = console.ProgressBar("", run_steps, run_step, delay=0)
@@ -63,19 +71,25 @@ class Monitor(contextlib.AbstractContextManager):
                 yield batch
                 asked = time.perf_counter()
 
-    def record_step(self, metrics: Mapping[str, float]) -> None:
+    def record_step(self, task: int, metrics: Mapping[str, float]) -> None:
         """With the throughput since the last call. The device must have caught up."""
         seconds = time.perf_counter() - self._since
         rate, waiting = self._images / seconds, self._waited / seconds
         self._since, self._waited, self._images = self._since + seconds, 0.0, 0
-        self.record({**metrics, "speed/images_per_second": rate, "speed/waiting_for_data": waiting})
+        speeds = {"speed/images_per_second": rate, "speed/waiting_for_data": waiting}
+        self._record({**metrics, **speeds}, {"task": task})
         digits = max(0, 1 - math.floor(math.log10(rate)))  # Two that count, however slow it is.
         speed = f"{rate:,.{digits}f} images/s, {waiting:.0%} waiting for data"
         self._bar.note = f", loss {metrics['loss']:.3f}, {speed}"
 
-    def record(self, metrics: Mapping[str, float]) -> None:
+    def record_task(self, task: int, accuracies: Mapping[str, float]) -> None:
+        self._record(accuracies, {"task": task, "tasks_done": task + 1})
+
+    def _record(self, metrics: Mapping[str, float], place: Mapping[str, int]) -> None:
         if self._log:
             self._log.add(self.run_step, metrics)
+        for callback in self._callbacks:
+            callback({**metrics, **place}, self.run_step)
 
     def flush(self) -> None:
         if self._log:

@@ -42,7 +42,7 @@ class Optimizer:
     def peak_rate(self, batch_size: int) -> float:
         return self.learning_rate * batch_size / (self.base_batch_size or batch_size)
 
-    def rate(self, batch_size: int, step: Array, steps: Array, steps_per_epoch: Array) -> Array:
+    def rate(self, batch_size: int, step: Any, steps: Any, steps_per_epoch: Any) -> Array:
         """A linear warm-up to the peak rate, then a cosine that reaches 0 at the task's end."""
         peak = self.peak_rate(batch_size)
         warmup = self.warmup_epochs * steps_per_epoch.astype(float) + self.warmup_fraction * steps

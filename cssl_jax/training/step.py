@@ -63,6 +63,8 @@ class TrainStep:
             steps_per_epoch=jnp.int32(per_epoch),
             frozen=self.optimizer.frozen_layers(self.encoder, layers) if has_past else (),
         )
+        if index and self.strategy.adds_images and self.objective.classifies:
+            classes = sorted({*classes, *state.objective["classes"].tolist()})
         model, objective = self.objective.begin_task(
             state.objective, state.model, np.array(classes), state.key(_HEAD)
         )
@@ -83,12 +85,18 @@ class TrainStep:
             for i, batch in enumerate(batches()):
                 yield self._objective_gradient(state.replace(step=np.int32(i)), batch)
 
-        return self._end_task(state, gradients)
+        def global_batches() -> Iterator[Batch]:
+            gather = parallel.across_devices(lambda _, batch: parallel.gather(batch, axis=0))
+            return (jax.device_get(gather((), batch)) for batch in batches())
+
+        return self._end_task(state, gradients, global_batches)
 
     def pass_over(self, state: TrainState, index: int, classes: Sequence[int]) -> TrainState:
         """The state after a task of no steps, whose hooks have left the encoder as it was."""
         begun = self.begin_task(state, index, 1, 1, classes)
-        ended = self._end_task(begun, lambda own: iter([optax.tree.zeros_like(own.model.params)]))
+        ended = self._end_task(
+            begun, lambda own: iter([optax.tree.zeros_like(own.model.params)]), lambda: iter(())
+        )
         return ended.replace(model=ended.model.pulled_back(state.model, 0))
 
     def weakened(self, fraction: float) -> Self:
@@ -122,27 +130,30 @@ class TrainStep:
 
     def apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
         """The next state and the metrics to log, from one device's shard of an augmented batch."""
-        batch = self.strategy.prepare(Step(*self._context(state, batch, _PREPARE)))
+        own = len(batch.labels)
+        batch = self.strategy.prepare(Step(*self._context(state, batch, _PREPARE, own)))
         params, opt_state = state.model.params, state.opt_state
         gradient = updates = zeros = optax.tree.zeros_like(params)
         rate, metrics = jnp.zeros(()), dict[str, Array]()
         if self.objective.takes_gradient:
-            gradient, forward = self.gradient(state, batch)
+            gradient, forward = self.gradient(state, batch, own)
             gradient = freeze(state.frozen, zeros, gradient)
-            rate, rates = self._rates(state, parallel.global_size(len(batch.labels)))
+            counted = own if self.strategy.adds_images else len(batch.labels)
+            rate, rates = self._rates(state, parallel.global_size(counted))
             updates, opt_state = self.optimizer.update(gradient, opt_state, params, rates)
             updates = freeze(state.frozen, zeros, updates)
-            metrics = {f"gradient/{part}": optax.tree.norm(own) for part, own in gradient.items()}
+            metrics = {f"gradient/{part}": optax.tree.norm(g) for part, g in gradient.items()}
             metrics["learning_rate"] = rate
         else:
-            _, forward = self._loss(params, state, batch)
+            _, forward = self._loss(params, state, batch, own)
         model = forward.model.replace(
             params=optax.apply_updates(params, updates),
             batch_stats=freeze(state.frozen, state.model.batch_stats, forward.model.batch_stats),
         )
 
         progress = state.step.astype(float) / state.steps
-        step = StepUpdate(*self._context(state, batch, _UPDATE), forward, gradient, updates, rate)
+        context = self._context(state, batch, _UPDATE, own)
+        step = StepUpdate(*context, forward, gradient, updates, rate)
         state = state.replace(
             model=model,
             opt_state=opt_state,
@@ -152,20 +163,26 @@ class TrainStep:
         )
         return state, metrics | _forward_metrics(forward)
 
-    def gradient(self, state: TrainState, batch: Batch) -> tuple[Params, Forward]:
+    def gradient(self, state: TrainState, batch: Batch, own: int = 0) -> tuple[Params, Forward]:
         """The gradient of the whole loss on the global batch, and the pass that gave it."""
-        gradient, forward = jax.grad(self._loss, has_aux=True)(state.model.params, state, batch)
+        loss = functools.partial(self._loss, state=state, batch=batch, own=own or len(batch.labels))
+        gradient, forward = jax.grad(loss, has_aux=True)(state.model.params)
         return parallel.mean(gradient), forward
 
-    def _loss(self, params: Params, state: TrainState, batch: Batch) -> tuple[Array, Forward]:
+    def _loss(
+        self, params: Params, state: TrainState, batch: Batch, own: int
+    ) -> tuple[Array, Forward]:
         model = state.model.replace(params=params)
         forward = self.objective.loss(model, state.objective, batch, state.key(_OBJECTIVE))
-        forward = self.strategy.loss(StepLoss(*self._context(state, batch, _LOSS), forward))
+        forward = self.strategy.loss(StepLoss(*self._context(state, batch, _LOSS, own), forward))
         return _total(forward.terms), forward
 
-    def _end_task(self, state: TrainState, gradients: Callable[[TrainState], Any]) -> TrainState:
+    def _end_task(
+        self, state: TrainState, gradients: Callable[[TrainState], Any], batches: Callable[[], Any]
+    ) -> TrainState:
         def context(own: Any) -> TaskEnd:
-            return TaskEnd(state.model, own, functools.partial(gradients, state), int(state.task))
+            of_state, like = functools.partial(gradients, state), self.views.batch_like()
+            return TaskEnd(state.model, own, of_state, int(state.task), batches, like)
 
         match self.objective.end_task(context(state.objective)):
             case Model() as model, objective:
@@ -189,9 +206,9 @@ class TrainStep:
         return parallel.across_devices(gradient)
 
     def _context(
-        self, state: TrainState, batch: Batch, purpose: int
-    ) -> tuple[Batch, Any, Objective, Array, Callable[[Batch, Array], Batch]]:
-        return batch, state.strategy, self.objective, state.key(purpose), self.views.augment
+        self, state: TrainState, batch: Batch, purpose: int, own: int
+    ) -> tuple[Batch, Any, Objective, Array, Callable[[Batch, Array], Batch], int]:
+        return batch, state.strategy, self.objective, state.key(purpose), self.views.augment, own
 
     def _rates(self, state: TrainState, batch_size: int) -> tuple[Array, Params]:
         """The scheduled learning rate, and the rate of each tensor."""

@@ -25,9 +25,14 @@ REFUSED = {
     },
     **{
         f"whiten,{strategy}": "takes no gradient"
-        for strategy in ("ewc", "si", "der", "less_forget", "pfr", "glad")
+        for strategy in ("ewc", "si", "der", "less_forget", "pfr", "glad", "anchor")
     },
-    "whiten,lump": "takes each image once",
+    **{f"whiten,{each}": "takes each image once" for each in ("lump", "replay", "anchor_replay")},
+    **{
+        f"{objective},osiris": "defined for simclr alone"
+        for objective in sorted(names.OBJECTIVES.keys() - {"simclr", "whiten"})
+    },
+    "whiten,osiris": "takes each image once",
     "mae,glad": "the objective drops the patches",
 }
 PAIRS = [",".join(pair) for pair in itertools.product(names.OBJECTIVES, names.STRATEGIES)]
@@ -36,6 +41,7 @@ PERMITTED = [pair for pair in PAIRS if pair not in REFUSED]
 COVERING = [
     *("moco,ewc", "simclr,finetune", "supcon,der", "byol,lump", "simsiam,si", "barlow,augneg"),
     *("vicreg,cassle", "supervised,less_forget", "simmim,pfr", "simmim,glad", "mae,der"),
+    *("simclr,osiris", "supervised,anchor_replay"),
 ]
 QUICK_CONFIGS = ("demo", "folder")
 

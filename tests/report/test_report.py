@@ -18,7 +18,7 @@ from PIL import Image
 from cssl_jax.cli.report import report
 from cssl_jax.config import plan
 from cssl_jax.errors import UserError
-from cssl_jax.report import columns, drawing, escaping, groups, samples
+from cssl_jax.report import columns, drawing, escaping, figures, groups, samples
 from cssl_jax.report.page import of_run
 from cssl_jax.runs import resume_checks
 from cssl_jax.runs.directory import Run
@@ -113,22 +113,76 @@ def test_seeds_are_averaged_with_the_sample_deviation(tmp_path, numbers):
         for seed, by in enumerate([0, 3, 6])
     ]
     found = numbers(*runs, make(tmp_path / "tuned", TUNED, "moco,finetune"))
-    assert {key[2]: value for key, value in found.items() if key[1] == "moco, augneg"} == {
+    assert {
+        key[2]: value for key, value in found.items() if key[:2] == ("linear", "moco, augneg")
+    } == {
         "before": (23, 3, 3),
         "final": (63, 3, 3),
+        "forgetting": (25, 0, 3),  # From 70 to 40, and from 80 to 60.
+        "forward transfer": (15, 0, 3),  # From 20 to 30, and from 30 to 50.
         "backward transfer": (-20, 0, 3),
         "stability": (25, 0, 3),
         # Only seed 0 has a baseline: the mean of (30 - 70 + 40 - 90) / 2 and 50 - 90.
         "plasticity": (-42.5, None, 1),
     }
-    assert re.search(r"moco, augneg +3 +23.0 ± 3.0 +63.0 ± 3.0 .* -42.5 \(n=1\)", numbers.printed)
+    assert re.search(r"moco, augneg +3 +23.0 ± 3.0 +63.0 ± 3.0 ", numbers.printed)
+    assert re.search(r"moco, augneg +3 +-20.0 ± 0.0 .* -42.5 \(n=1\)", numbers.printed)
     assert re.search(r"moco, finetune +1 +20.0 +46.7 ", numbers.printed)
-    assert r"moco, augneg & 3 & 23.0 $\pm$ 3.0 & 63.0 $\pm$ 3.0 & $-$20.0" in (
-        (tmp_path / "out.tex").read_text()
-    )
+    assert found["linear by task", "moco, finetune", "class2"] == (90, None, 1)
+    assert found["linear by task", "start", "mean"] == (23, 3, 3)
     assert "73.0 ± 3.0" in numbers.page.texts  # Task 0 after task 1.
     by_task = [(n["task_name"], n["mean"]) for n in numbers.lines if n["task"]][:3]
     assert by_task == [("class0", "43.0"), ("class1", "63.0"), ("class2", "83.0")]
+
+
+def test_the_latex_is_a_papers_table(tmp_path, numbers):
+    data = {"data.name": "cifar100", "encoder.depths": "2,2,2,2", "encoder.width": 64}
+    numbers(
+        *(
+            make(
+                tmp_path / f"{name}{seed}", shifted(rows, 2 * seed), methods, data | {"seed": seed}
+            )
+            for name, rows, methods in [
+                ("a", FORGETS, "moco,cassle"),
+                ("b", TUNED, "moco,finetune"),
+            ]
+            for seed in (0, 1)
+        )
+    )
+    first, *others = (tmp_path / "out.tex").read_text().split(r"\begin{table}")[1:]
+    lines = first.replace(r" $\pm$ ", " ± ").splitlines()
+    assert lines[2:4] == [
+        r"\caption{Linear-probe accuracy (\%) on the test images of CIFAR-100 (3 tasks). The "
+        "encoder is ResNet-18 at 8 px, and the objective is MoCo. Mean ± standard deviation over 2 "
+        "seeds. The best is in bold.}",
+        r"\label{tab:linear}\smallskip",
+    ]
+    assert lines[6].startswith(r"Method & Start & Accuracy\,$\uparrow$ & Forgetting\,$\downarrow$")
+    assert lines[8:10] == [
+        r"CaSSLe & 21.0 ± 1.4 & \textbf{61.0} ± 1.4 & \textbf{25.0} ± 0.0 & \textbf{15.0} ± 0.0 \\",
+        r"Fine-tuning & 21.0 ± 1.4 & 47.7 ± 1.4 & 35.0 ± 0.0 & $-$5.0 ± 0.0 \\",
+    ]
+    labels = re.findall(r"\\label\{(.*?)\}", "".join([first, *others]))
+    assert len(set(labels)) == 1 + len(others)
+
+
+def test_both_forms_of_osiris_have_their_names(tmp_path, numbers):
+    forms = [{"strategy.past": past} for past in ("replay", "distill")]
+    runs = [make(tmp_path / str(i), TUNED, "simclr,osiris", form) for i, form in enumerate(forms)]
+    numbers(*runs, make(tmp_path / "moco"))
+    names = re.findall(r"^(.* \+ .*?) &", (tmp_path / "out.tex").read_text(), re.MULTILINE)
+    assert names[:3] == ["SimCLR + Osiris-R", "SimCLR + Osiris-D", "MoCo + AugNeg"]
+
+
+def test_a_short_runs_learning_rate_is_drawn_at_every_step(finished):
+    [run] = groups.read([Run.open(finished)])
+    curves = run.directory.curves()
+    assert len(curves["learning_rate"]) == 4
+    steps, rates = figures.losses(run, curves).axes[1].lines[0].get_data()
+    peak = run.plan.optimizer.peak_rate(8)
+    task = [*np.linspace(0.003, peak, 4), 0.75 * peak, 0.25 * peak, np.nan]
+    np.testing.assert_allclose(rates, task * 2, rtol=1e-5)
+    assert steps[:6].tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_plasticity_takes_the_most_similar_baseline_or_else_the_stored_value(tmp_path, numbers):
@@ -274,12 +328,12 @@ def test_names_stay_text(tmp_path):
     assert "<i>\\xfe: moco, augneg" in page.texts
     lines = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert [n["task_name"] for n in lines if n["task"]] == [NAMES[0], f"'{NAMES[1]}", spelt]
-    assert r"1: =1+1 \$\textbackslash{}frac\$ 5\% a\_b \& \{c\} & 1 & 60.0 \\" in (
+    assert r"1: =1+1 \$\textbackslash{}frac\$ 5\% a\_b \& \{c\} & 60.0 \\" in (
         (tmp_path / "out.tex").read_text()
     )
-    figures = {file.name: file.read_bytes() for file in (tmp_path / "out-figures").iterdir()}
-    assert figures.keys() == {"matrix-linear.pdf", "curves-linear.pdf", "losses.pdf"}
-    assert all(pdf.startswith(b"%PDF") and b"/Type3" not in pdf for pdf in figures.values())
+    files = {file.name: file.read_bytes() for file in (tmp_path / "out-figures").iterdir()}
+    assert files.keys() == {"matrix-linear.pdf", "curves-linear.pdf", "losses.pdf"}
+    assert all(pdf.startswith(b"%PDF") and b"/Type3" not in pdf for pdf in files.values())
 
 
 @pytest.mark.parametrize("text", ["=A1", "+1", "-1", "@SUM(A1)", " =A1"])

@@ -12,6 +12,7 @@ from stored_runs import knn_accuracy
 from streams import DAYS, STREAM, arrive
 from tiny import OFTEN, interrupt
 
+from cssl_jax.config import plan
 from cssl_jax.config.run_names import run_name
 from cssl_jax.evaluation import features
 from cssl_jax.training.monitor import Monitor
@@ -133,4 +134,4 @@ def test_a_folder_may_go_once_its_tasks_end_is_saved(two_days, command):
 
 def test_streams_of_one_name_get_directories_of_their_own():
     configs = (tiny.config(changes=STREAM | {"data.path": f"{site}/inbox"}) for site in "ab")
-    assert len({run_name("stream", config, []) for config in configs}) == 2
+    assert len({run_name("stream", config, [], plan.resolve(config)) for config in configs}) == 2

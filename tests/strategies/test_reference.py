@@ -1,4 +1,4 @@
-"""Replays training steps that were recorded, in float64, from the AugNeg authors' code."""
+"""Replays what was recorded, in float64, from the AugNeg and Osiris authors' code."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from cssl_jax.config import plan
 from cssl_jax.data.batch import Batch
 from cssl_jax.models.weights.torch_names import from_torch, to_torch
+from cssl_jax.strategies import osiris
 
 FOLDER = Path(
     os.environ.get("CSSL_REFERENCE_DIR") or Path(__file__).parents[1] / "recorded/reference"
@@ -107,3 +108,23 @@ def test_steps_match_the_authors_code(objective, strategy, float64):
     assert len(expected) > 20
     for name, tensor in expected.items():
         np.testing.assert_allclose(found[name], tensor, rtol=0, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("term", ["current", "cross", "replay", "distill"])
+def test_osiris_terms_match_its_authors_code(term, float64):
+    recorded = load_file(FOLDER / "osiris.safetensors")
+    inputs = below(recorded, "input/")
+    temperature = inputs.pop("temperature").item()
+
+    def loss(x):
+        teacher = x["teacher_h"] if term == "distill" else None
+        found = osiris.terms(x["current_g"], x["current_h"], x["memory_h"], teacher, temperature)
+        return found[{"current": 0, "cross": 1}.get(term, 2)]
+
+    value, gradients = jax.jit(jax.value_and_grad(loss))(inputs)
+    np.testing.assert_allclose(value, recorded[f"{term}/loss"], rtol=1e-6)
+    expected = below(recorded, f"{term}/gradient/")
+    assert expected and expected.keys() <= gradients.keys()
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(gradient, expected.get(name, 0), 0, 1e-7, err_msg=name)

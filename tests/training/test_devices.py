@@ -11,8 +11,10 @@ from cssl_jax.ops import parallel
 QUICK = ["moco,augneg"]
 MIXING = {"objective.mixup": 1, "objective.cutmix": 1, "objective.drop_path": 0.5}
 CHANGES = {"supervised,glad": MIXING, "simmim,glad": tiny.SWIN}
+CHANGES["simclr,osiris"] = {"strategy.past": "distill", "strategy.replay_fraction": 0.5}
+CHANGES["mae,anchor_replay"] = {"strategy.replay_fraction": 0.5}
 SLOW = ["barlow,der", "vicreg,lump", "supervised,der", "simmim,glad", "mae,lump"]
-SLOW += ["supcon,augneg", "supervised,glad"]
+SLOW += ["supcon,augneg", "supervised,glad", "simclr,osiris", "mae,anchor_replay"]
 SLOW += ["simclr,augneg", "simclr,cassle", "byol,augneg", "simsiam,si", "moco,ewc", "byol,pfr"]
 CASES = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
 

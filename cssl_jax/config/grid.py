@@ -1,0 +1,115 @@
+"""The runs of a sweep: each pair of methods, with each value of the varied keys and each seed."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from cssl_jax.config import files, flagged, own_methods
+from cssl_jax.config.plan import Plan
+from cssl_jax.config.run_names import safe
+from cssl_jax.errors import UserError, printable
+
+MAX_RUNS = 10_000
+_SECTIONS = ("objective", "strategy")
+
+
+class Cell(NamedTuple):
+    name: str  # Of its directory.
+    flags: list[str]  # For `train`.
+
+
+class Methods(NamedTuple):
+    config: str  # With the names that bring the recipe.
+    references: dict[str, str]  # By section, for those of the user's own.
+
+
+def cells(
+    config: str,
+    methods: Sequence[str],
+    own: Mapping[str, str | None],
+    varied: Sequence[str],
+    seeds: Sequence[int],
+    overrides: Mapping[str, str],
+) -> list[Cell]:
+    """Checked, and seed by seed, so that a sweep that is stopped has some runs of everything."""
+    choices = dict(map(_choices, varied))
+    if "seed" in {*choices, *overrides}:
+        raise UserError("A sweep sets the seed itself. Give --seeds=0,1,2.")
+    if len(choices) < len(varied) or choices.keys() & overrides.keys():
+        raise UserError("A key is given twice. Give all its values in one --vary=KEY=A,B,C.")
+    compared = _compared(config, methods, own)
+    if (count := math.prod(map(len, [compared, seeds, *choices.values()]))) > MAX_RUNS:
+        raise UserError(f"That is {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
+
+    given = [*choices, *overrides]
+    lacking = [_lacking(each, given) for each in compared]
+    nowhere = set.intersection(*lacking)  # Those stay, so that their error names the known keys.
+    found: dict[str, Cell] = {}
+    for each, left_out in zip(compared, (own - nowhere for own in lacking), strict=True):
+        fixed = {key: text for key, text in overrides.items() if key not in left_out}
+        options = [[(key, v) for v in own] for key, own in choices.items() if key not in left_out]
+        for chosen in map(dict, itertools.product(*options)):
+            plan, _ = flagged.plan_of(each.config, fixed | chosen, each.references)
+            cell = _cell(each, plan, fixed, chosen)
+            if found.setdefault(cell.name, cell) != cell:
+                raise UserError(f"Two runs would both be {cell.name}. Rename one of the classes.")
+    return [
+        Cell(f"{name}-seed={seed}", [*flags, f"--config.seed={seed}"])
+        for seed in seeds
+        for name, flags in found.values()
+    ]
+
+
+def _cell(methods: Methods, plan: Plan, fixed: dict[str, str], chosen: dict[str, str]) -> Cell:
+    words = [f"{key.partition('.')[2]}={text}" for key, text in chosen.items()]
+    name = safe("-".join([files.locate(methods.config)[0].stem, *plan.method_names, *words]))
+    flags = [f"--{section}={text}" for section, text in methods.references.items()]
+    flags += [f"--config.{key}={text}" for key, text in (chosen | fixed).items()]
+    return Cell(name, [f"--config={methods.config}", *flags])
+
+
+def _choices(text: str) -> tuple[str, list[str]]:
+    """`KEY=A,B`, where a value that is a list stands in brackets."""
+    key, _, listed = text.removeprefix("config.").partition("=")
+    found = re.findall(r"\s*(\([^)]*\)|\[[^]]*\]|[^,]+)", listed)
+    if not (values := [each.strip() for each in found if each.strip()]):
+        raise UserError(
+            f"--vary is {printable(text)}, but must be KEY=A,B,C, as in --vary=train.epochs=10,30."
+        )
+    return key, list(dict.fromkeys(values))
+
+
+def _compared(config: str, methods: Sequence[str], own: Mapping[str, str | None]) -> list[Methods]:
+    """`--objective` and `--strategy` add a row for each of the other kind among the `methods`."""
+    if not methods:
+        return [Methods(config, {section: text for section, text in own.items() if text})]
+    pairs = [[part.strip() for part in each.split(",")] for each in methods]
+    if objective := own.get("objective"):
+        pairs += [[objective, *pair[1:]] for pair in pairs]
+    if strategy := own.get("strategy"):
+        pairs += [[pair[0], strategy] for pair in pairs]
+    stem, compared = config.removesuffix(f":{files.locate(config)[1]}"), []
+    for pair in dict.fromkeys(map(tuple, pairs)):
+        parts = dict(zip(_SECTIONS, pair, strict=False))
+        references = {k: text for k, text in parts.items() if own_methods.is_reference(text)}
+        # A method of the user's own takes the recipe of the config's objective, or of fine-tuning.
+        named = list(pair)
+        if "objective" in references:
+            named[0] = own_methods.split(files.load_config(config))[0].objective.name
+        if "strategy" in references:
+            named[1] = "finetune"
+        compared.append(Methods(f"{stem}:{','.join(named)}", references))
+    return compared
+
+
+def _lacking(methods: Methods, given: Sequence[str]) -> set[str]:
+    """The keys of other methods, which these do not have."""
+    loaded, own = own_methods.split(files.load_config(methods.config))
+    own |= {
+        section: own_methods.load(section, text) for section, text in methods.references.items()
+    }
+    known = {k: own_methods.key_types(own[k]) if k in own else loaded[k] for k in _SECTIONS}
+    places = {key: key.partition(".") for key in given}
+    return {k for k, (section, _, name) in places.items() if name not in known.get(section, [name])}
