@@ -22,15 +22,15 @@ class Anchor(Strategy):
 
     A teacher that is asked about the task's images holds back the very features that are to be
     learned. These images are like no task's, so it holds what the encoder does in general. The
-    teacher is the encoder when it first had a past: with `train.protect_start`, the download.
+    teacher is the encoder as the task found it.
     """
 
-    weight: NonNegative = 1.5
+    weight: NonNegative = 3.0
     images: Count = 16  # New in each step.
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         teacher = {"teacher": task.model.only("encoder")} if task.has_past else {}
-        return task.model, teacher | (task.state or {})
+        return task.model, (task.state or {}) | teacher
 
     def loss(self, step: StepLoss) -> Forward:
         if "teacher" not in step.state:
@@ -49,4 +49,4 @@ class Anchor(Strategy):
 
 @dataclasses.dataclass(frozen=True)
 class AnchorReplay(Anchor, Replay):
-    """Both: the memory holds the earlier tasks, and the teacher what the start knew."""
+    """Both: the memory holds the earlier tasks, and the teacher all else."""

@@ -149,7 +149,7 @@ def test_after_a_task_that_left_nothing_osiris_has_only_its_first_term():
     assert metrics["loss"] == metrics["loss/contrast"] > 0
 
 
-def test_anchor_holds_the_features_of_dead_leaves_to_its_first_teacher(float64):
+def test_anchor_holds_the_features_of_dead_leaves_to_the_tasks_start(float64):
     train_step = tiny.train_step(
         "simclr,anchor", {"strategy.weight": 7, "train.batch_norm": "frozen"}
     )
@@ -157,7 +157,6 @@ def test_anchor_holds_the_features_of_dead_leaves_to_its_first_teacher(float64):
     teacher = state.model
     state, metrics = learn(state, tiny.batch(1))
     assert metrics["loss/anchor"] == pytest.approx(0, abs=1e-12)
-    state = train_step.begin_task(train_step.end_task(state, list), 2, 4, 2)
 
     def views(state, batch):
         draw_key, augment_key = jax.random.split(state.key(3))
@@ -171,6 +170,8 @@ def test_anchor_holds_the_features_of_dead_leaves_to_its_first_teacher(float64):
     cosines = (now * then).sum(-1) / np.linalg.norm(now, axis=-1) / np.linalg.norm(then, axis=-1)
     assert cosines.mean() < 1 - 1e-6
     assert metrics["loss/anchor"] == pytest.approx(7 * (1 - cosines.mean()), 1e-6)
+    later = train_step.begin_task(train_step.end_task(state, list), 2, 4, 2).strategy["teacher"]
+    np.testing.assert_array_equal(tiny.flat(later), tiny.flat(state.model.only("encoder")))
 
 
 def test_dead_leaves_have_the_spectrum_of_photographs():
