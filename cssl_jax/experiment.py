@@ -13,7 +13,15 @@ from cssl_jax.config.plan import Plan
 from cssl_jax.data import Data, Loader, Task
 from cssl_jax.errors import DivergedError, UserError, explaining_memory, printable
 from cssl_jax.models import Model
-from cssl_jax.runs import announcement, directory, pretrained, provenance, resume_checks, rollback
+from cssl_jax.runs import (
+    announcement,
+    directory,
+    pretrained,
+    provenance,
+    resume_checks,
+    rollback,
+    starting,
+)
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.judging import plasticity, verdicts
 from cssl_jax.runs.judging.guard import Guard
@@ -44,12 +52,11 @@ def train(plan: Plan, path: Path, callbacks: Sequence[Callback] = ()) -> Outcome
     plan, earlier = resume_checks.check(path, plan)
     checks.check_devices(plan, training=True)
     dataset, tasks = data = plan.load_data(resume_checks.past(earlier))
-    log.info("Data: %s. %s", dataset.origin, plan.scenario.describe(dataset))
-    checks.check_data(plan, data)
-    start = None
-    if plan.encoder.init_from and not earlier:
-        plan, start = pretrained.downloaded(Run.find(path), plan) or pretrained.load(plan)
-        checks.check_devices(plan, training=True)  # Now that the images' size is known.
+    log.info("Data: %s. %s", dataset.about, plan.scenario.describe(dataset))
+    plan = plan.with_data(pixel_range=dataset.pixel_range or plan.data.pixel_range)
+    if earlier:
+        checks.check_data(plan, data)
+    plan, start = (plan, None) if earlier else starting.checked(plan, data, Run.find(path))
     trained_on = np.concatenate([task.train for task in tasks if not task.held_out])
     with directory.lock(path), Loader(dataset, plan.data, trained_on) as loader:
         run = resume_checks.prepare(path, plan, data)

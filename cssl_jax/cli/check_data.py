@@ -2,63 +2,85 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import jax
 import numpy as np
 
 from cssl_jax.cli import tables
-from cssl_jax.config import checks, files, keys, own_methods
-from cssl_jax.config.plan import Plan, resolve
+from cssl_jax.cli.outputs import check_out
+from cssl_jax.config import flagged
+from cssl_jax.config.plan import Plan
 from cssl_jax.data import UNLABELLED, Data, Dataset, Task, duplicates
 from cssl_jax.data.sources import deliveries, readers, walking
 from cssl_jax.errors import UserError, printable, some
-from cssl_jax.system import console
+from cssl_jax.runs import starting
+from cssl_jax.system import console, storage
 
 _FEW = 5  # Training images of a class.
 
 
-def check_data(path: str, config: str, overrides: Mapping[str, str]) -> str:
-    loaded, _ = own_methods.split(files.load_config(config))
-    keys.override(loaded, {**overrides, "data.path": path})
-    text, would_start = check(resolve(loaded))
+def check_data(
+    path: str, config: str, out: str | None, overrides: Mapping[str, str], **own: str | None
+) -> str:
+    jax.config.update("jax_platforms", "cpu")  # The accelerator may be training.
+    plan, _ = flagged.plan_of(config, {**overrides, "data.path": path}, own)
+    text, would_start = check(plan, _checked_out(out) if out else None)
     if not would_start:
         console.show(text)
         raise UserError("These data cannot be trained on as they are, for the reason above.")
     return text
 
 
-def check(plan: Plan) -> tuple[str, bool]:
-    """The text to print, and whether the data would let a new run start."""
+def check(plan: Plan, out: Path | None = None) -> tuple[str, bool]:
+    """The text to print, and whether a new run would start."""
     past = deliveries.Past() if plan.scenario.is_open_ended else None
     try:
         dataset = readers.read(plan.data, plan.scenario.domains, past)
     except UserError as error:
         return _text([_verdict([str(error)])]), False
 
-    refusals, tasks = [], []
-    if dataset.faults and plan.data.unreadable == "refuse":
-        refusals.append("Some images cannot be read. --config.data.unreadable=skip omits them.")
+    refusals, tasks = list[str](), list[Task]()
     try:
-        tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
-        checks.check_data(plan, Data(dataset, tasks))
+        readers.require_readable(dataset, plan.data, past)
     except UserError as error:
         refusals.append(str(error))
     train, test = np.flatnonzero(~dataset.is_test), np.flatnonzero(dataset.is_test)
-    if tasks:
+    try:
+        tasks = plan.scenario.tasks(dataset, plan.seed, plan.evaluation.validation)
         train = np.unique(np.concatenate([np.union1d(t.train, t.labelled) for t in tasks]))
         test = np.unique(np.concatenate([task.test for task in tasks]))
+        plan, _ = starting.checked(plan, Data(dataset, tasks), None, counts_devices=False)
+    except UserError as error:
+        refusals += [] if refusals and not len(train) else [str(error)]
 
     fate = "left out" if plan.data.unreadable == "skip" else "refused"
+    about_pixels, blank = _pixels(dataset, train, test, plan.data.workers)
     sections = [
         _overview(dataset, train, test),
         [plan.scenario.describe(dataset), *_table(dataset, tasks)] if tasks else [],
         _section("Notes", dataset.notes),
         _section(f"Images that cannot be read, and are {fate}", dataset.faults),
         _ignored(dataset.ignored),
-        _leaks(dataset, train, test, plan.data.workers),
+        *about_pixels,
         _section("Classes with few images", _small_classes(dataset, train, test)),
         _verdict(refusals),
     ]
+    if out and tasks and plan.is_complete:
+        from cssl_jax.report import contact_sheet  # Matplotlib is slow to import.
+
+        storage.write_bytes(
+            out, contact_sheet.html(plan, Data(dataset, tasks), _text(sections), blank)
+        )
+        sections.insert(-1, [f"Wrote {out}"])
     return _text(sections), not refusals
+
+
+def _checked_out(out: str) -> Path:
+    from cssl_jax.report import files
+
+    files.check_replaceable(file := check_out(out, ".html"))
+    return file
 
 
 def _overview(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[str]:
@@ -69,7 +91,7 @@ def _overview(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[str
     if unused := len(dataset.labels) - len(train) - len(test):
         counts += f"; {unused:,} more are in no task"
     named = f"Classes: {len(classes):,} ({some(classes, 10)})" if classes else "Classes: none"
-    lines = [f"Data: {dataset.origin}", counts, named]
+    lines = [f"Data: {dataset.about}", counts, named]
     if not len(test):
         lines.append("No accuracy can be measured on them. See evaluation.transfer.path.")
     return lines
@@ -100,15 +122,30 @@ def _extension(file: str) -> str:
     return f".{suffix}" if suffix else "without an extension"
 
 
-def _leaks(dataset: Dataset, train: np.ndarray, test: np.ndarray, workers: int) -> list[str]:
+def _pixels(
+    dataset: Dataset, train: np.ndarray, test: np.ndarray, workers: int
+) -> tuple[list[list[str]], list[int]]:
+    """Sections on what the pixels show, and the images that are nearly blank."""
     try:
-        pairs = duplicates.in_both(dataset, train, test, workers)
+        identical, alike, blank = duplicates.find(dataset, train, test, workers)
     except UserError as error:  # TFDS's records are first decoded here.
-        return [f"The test images could not be compared with the training images. {error}"]
-    lines = [f"{dataset.name(scored)} = {dataset.name(trained)}" for scored, trained in pairs]
-    if not lines and len(test):
-        return ["No test image is identical to a training image."]
-    return _section("Test images identical to a training image, which inflates the scores", lines)
+        return [[f"The test images could not be compared with the training images. {error}"]], []
+    same, near = (
+        [f"{dataset.name(scored)} {sign} {dataset.name(trained)}" for scored, trained in pairs]
+        for pairs, sign in ((identical, "="), (alike, "~"))
+    )
+    is_clean = len(test) and not identical
+    return [
+        ["No test image is identical to a training image."] if is_clean else [],
+        _section("Test images identical to a training image, which inflates the scores", same),
+        _section(
+            "Test images that are near-duplicates of one. A column group keeps such together", near
+        ),
+        _section(
+            "Warning: images that come out nearly blank. See data.pixel_range and data.bands",
+            [*map(dataset.name, blank)],
+        ),
+    ], blank
 
 
 def _small_classes(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[str]:

@@ -1,5 +1,6 @@
 """`cssl-jax embed`."""
 
+import dataclasses
 import io
 import json
 import zipfile
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from cssl_jax.cli.outputs import check_out
+from cssl_jax.data.images import pixels
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
 from cssl_jax.errors import UserError, printable
@@ -18,15 +20,25 @@ from cssl_jax.system import formats, paths, storage
 def embed(run: str, images: str, out: str, task: int | str | None, adapters: bool) -> str:
     """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
     stored, notes, faults = StoredEncoder.choose(run, task), list[str](), dict[int, str]()
-    files = loose_images.find(paths.locate(images), notes)
-    model, data = jax.device_put(stored.model(adapters)), stored.run.plan.data
+    files = loose_images.find(paths.locate(images), data := stored.run.plan.data, notes)
+    model = jax.device_put(stored.model(adapters))
     target = check_out(out, ".npz")
-    features = encode(model, data, files, faults)
+    features, found = encode(model, data, files, faults)
+    if ends := pixels.estimate(np.array([each.extent for each in found]), whole_bits=True):
+        features, found = encode(
+            model, data := dataclasses.replace(data, pixel_range=ends), files, faults
+        )
+        notes.append(
+            f"The run has no data.pixel_range, so in these images of more than 8 bits "
+            f"{ends[0]:g} is black and {ends[1]:g} white. Other images may get another range."
+        )
+    notes += pixels.told(np.array([each.remarks for each in found]), lambda i: str(files[i]))
     if not len(features):
         raise UserError(faults[0] if len(files) == 1 else f"No image can be read. {faults[0]}")
     kept = np.array([str(file) for i, file in enumerate(files) if i not in faults])
     preprocessing = Preprocessing.of(data).as_stored()
-    record = {"task": stored.task, "adapters": adapters, "preprocessing": preprocessing}
+    record: dict = {"task": stored.task, "adapters": adapters, "preprocessing": preprocessing}
+    record |= pixels.Reading.of(data).as_stored()
     storage.write_bytes(target, _npz(features, kept, record))
 
     if faults:

@@ -63,9 +63,6 @@ def _parser(version: str) -> argparse.ArgumentParser:
     sweep.add_argument("--out", metavar="FILE.html", help=about)
     about = "only print each run's command, such as for a SLURM array"
     sweep.add_argument("--dry-run", action="store_true", help=about)
-    for each, section in itertools.product([train, sweep], ["objective", "strategy"]):
-        about = f"your own. Its fields are the keys --config.{section}.NAME"
-        each.add_argument(f"--{section}", metavar="FILE.py:Class", help=about)
 
     status = command("status", "show each task's verdict, the current encoder, and what is waiting")
     status.add_argument("run", help=_RUN)
@@ -107,8 +104,13 @@ def _parser(version: str) -> argparse.ArgumentParser:
 
     about = "show what would be read, how it would be split, and what is wrong"
     check = command("check-data", about, "data.labels=none")
-    check.add_argument("path", help="a folder of images, or a CSV manifest")
+    check.add_argument("path", help="a folder of images or shards, or a CSV manifest")
     check.add_argument("--config", default="folder", help="such as stream (default: folder)")
+    check.add_argument("--out", metavar="FILE.html", help="also show the images on a page")
+
+    for each, section in itertools.product([train, sweep, check], ["objective", "strategy"]):
+        about = f"your own. Its fields are the keys --config.{section}.NAME"
+        each.add_argument(f"--{section}", metavar="FILE.py:Class", help=about)
     return parser
 
 

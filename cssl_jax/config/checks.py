@@ -132,19 +132,20 @@ def warn_of_recipe(plan: "Plan", fewest_images: int) -> None:
             )
 
 
-def check_devices(plan: "Plan", *, training: bool) -> None:
+def check_devices(plan: "Plan", *, training: bool, counts_devices: bool = True) -> None:
+    """Without `counts_devices`, only what holds for any."""
     sizes = {"train.batch_size": plan.train.batch_size} if training else {}
     if plan.evaluation.protocol == "paper":
         sizes["evaluation.paper.batch_size"] = plan.evaluation.paper.batch_size
     if "finetune" in plan.evaluation.methods:
         sizes["evaluation.finetune.batch_size"] = plan.evaluation.finetune.batch_size
-    if training and plan.train.fused_attention:
+    if training and counts_devices and plan.train.fused_attention:
         _check_fused_attention(plan)
     for key, size in (sizes | {"evaluation.batch_size": plan.evaluation.batch_size}).items():
         _check_batch_fits(plan, key, size)
     count = len(parallel.devices())
     for key, size in sizes.items():
-        if size % count:
+        if counts_devices and size % count:
             raise UserError(
                 f"{key} is {size}, which {count} devices cannot share evenly. "
                 f"Use a multiple of {count}, such as {size + -size % count}."

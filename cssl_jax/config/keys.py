@@ -17,7 +17,7 @@ _FREE = (
     *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
     *("data.unreadable", "train.log_every_steps", "train.rematerialize", "train.profile_steps"),
     *("train.fused_attention", "checkpoint.", "evaluation."),
-    *("data.ignore", "data.min_images", "data.new_images"),
+    *("data.ignore", "data.min_images", "data.new_images", "data.dates"),
 )
 _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 
@@ -57,6 +57,8 @@ def differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
             flat[f"own {section}"] = plan.own_methods.get(section)
     if len({paths.absolute(plan.encoder.init_from) for plan in (old, new)}) == 1:
         del before["encoder.init_from"]  # One path, however it is spelt.
+    if not old.data.pixel_range:  # No image has needed one so far.
+        del before["data.pixel_range"]
     return {
         key: (value, after[key])
         for key, value in before.items()

@@ -162,6 +162,9 @@ class Plan:
     def with_precision(self, precision: Any) -> Self:
         return dataclasses.replace(self, train=dataclasses.replace(self.train, precision=precision))
 
+    def with_data(self, **values: Any) -> Self:
+        return dataclasses.replace(self, data=dataclasses.replace(self.data, **values))
+
     def with_evaluation(self, evaluation: EvaluationSettings) -> Self:
         return dataclasses.replace(self, evaluation=evaluation)
 

@@ -1,6 +1,7 @@
 """A data set as the rest of the library sees it, whatever it was read from."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
@@ -9,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from cssl_jax.data.batch import Canvas, Frame, to_canvas
-from cssl_jax.errors import printable
+from cssl_jax.errors import UserError, printable
 from cssl_jax.fields import (
     BelowOne,
     Count,
@@ -22,8 +23,14 @@ from cssl_jax.fields import (
 )
 
 UNLABELLED = -1
+READING = 2
+Layout = Literal["auto", "folders", "tables", "lists", "domain_lists", "parquet", "webdataset"]
 
 _PER_CHANNEL = Range(lambda v: len(v) in (0, 3), "a list of 3 values, or none for the model's own")
+_BANDS = Range(lambda v: len(v) in (0, 1, 3, 4), "one band, three, or three and an alpha")
+_BLACK_AND_WHITE = Range(
+    lambda v: not v or (len(v) == 2 and v[0] < v[1]), "two values, lowest first"
+)
 CanvasScale = Annotated[float, Range(lambda v: 1 <= v <= 4, "between 1 and 4")]
 
 
@@ -49,6 +56,26 @@ class DataSettings:
     ignore: tuple[str, ...] = ()
     min_images: Natural = 0
     new_images: Literal["ask", "train", "ignore"] = "ask"
+    # The rules that paths and pixels are read by. A run keeps those that it was stored with.
+    reading: Annotated[int, Range(lambda v: 1 <= v <= READING, f"between 1 and {READING}")] = (
+        READING
+    )
+    layout: Layout = "auto"
+    companions: Literal["skip", "keep"] = "skip"  # Such as masks.
+    dates: Literal["auto", "day_first", "month_first", "year_first", "none"] = "auto"
+    bands: Annotated[tuple[Count, ...], _BANDS] = ()
+    pixel_range: Annotated[tuple[float, ...], _BLACK_AND_WHITE] = ()  # Empty to estimate it.
+
+    def __post_init__(self) -> None:
+        if self.is_first_release and (self.bands or self.pixel_range or self.layout != "auto"):
+            raise UserError(
+                "This run reads its data as the first release did, which had no data.layout, "
+                "data.bands or data.pixel_range. For those, start a run in another --workdir."
+            )
+
+    @property
+    def is_first_release(self) -> bool:
+        return self.reading == 1
 
     @property
     def canvas_size(self) -> int:
@@ -56,9 +83,8 @@ class DataSettings:
 
     def for_other_images(self, name: str, path: str) -> Self:
         """Prepared in the same way, but without the choices that were about the run's folders."""
-        usual = {
-            key: getattr(DataSettings, key) for key in ("labels", "test_split", "test_fraction")
-        }
+        keys = "labels", "test_split", "test_fraction", "layout"
+        usual = {key: getattr(DataSettings, key) for key in keys}
         return dataclasses.replace(self, name=name, path=path, **usual)
 
 
@@ -91,6 +117,27 @@ class Dataset:
     are_files: bool = False  # Whether `name` gives an image's path.
     may_be_stream: bool = False  # Whether its top folders could also be meant as tasks.
     deliveries: Deliveries = dataclasses.field(default_factory=Deliveries)
+    layout: str = ""
+    groups: np.ndarray | None = None  # Images with one number stay on one side of a split.
+    is_sequential: bool = False  # Whether reading in order is far quicker.
+    # For images of more than 8 bits: each one's `Extent`, the range that they are read with, and
+    # `read` for any range.
+    extents: np.ndarray | None = None
+    pixel_range: tuple[float, ...] = ()
+    read_with: Callable[[tuple[float, ...], int, Frame], Canvas] | None = None
+
+    @property
+    def about(self) -> str:
+        return f"{self.origin} (layout: {self.layout})" if self.layout else self.origin
+
+    def with_range(self, pixel_range: tuple[float, ...]) -> Self:
+        assert self.read_with
+        return dataclasses.replace(
+            self,
+            read=functools.partial(self.read_with, pixel_range),
+            cache_key=digest([self.cache_key, repr(pixel_range)]),
+            pixel_range=pixel_range,
+        )
 
     def fingerprint(self, indices: np.ndarray) -> str:
         return digest(f"{self.identify(i)} {self.labels[i]}" for i in indices.tolist())
@@ -113,6 +160,7 @@ class Dataset:
         return dataclasses.replace(self, classes=tuple(classes), labels=labels)
 
     def subset(self, kept: np.ndarray) -> Self:
+        read_with = self.read_with
         return dataclasses.replace(
             self,
             labels=self.labels[kept],
@@ -122,6 +170,9 @@ class Dataset:
             name=lambda i: self.name(int(kept[i])),
             cache_key=self.cache_key and digest([self.cache_key, kept.tobytes().hex()]),
             domains=None if self.domains is None else self.domains[kept],
+            groups=None if self.groups is None else self.groups[kept],
+            extents=None if self.extents is None else self.extents[kept],
+            read_with=read_with and (lambda ends, i, size: read_with(ends, int(kept[i]), size)),
         )
 
     def classes_of(self, images: np.ndarray) -> list[int]:

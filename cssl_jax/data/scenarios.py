@@ -9,7 +9,7 @@ import numpy as np
 
 from cssl_jax.data.class_lists import PAPER_ORDER
 from cssl_jax.data.dataset import UNLABELLED, Dataset
-from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
+from cssl_jax.data.shuffling import Purpose, fraction_by_group, fraction_of_each_class, generator
 from cssl_jax.errors import UserError, listed, nearest, printable, some
 from cssl_jax.fields import Fraction, Natural
 
@@ -191,9 +191,14 @@ def _split(dataset: Dataset, validation: float, by_domain: bool) -> tuple[np.nda
     for group in np.unique(groups):
         own = labelled & (groups == group)
         rng = generator(Purpose.VALIDATION)  # No seed: runs that are compared hold the same out.
-        held[own] = fraction_of_each_class(
-            dataset.labels[train[own]], validation, rng, spare_one=True
-        )
+        labels = dataset.labels[train[own]]
+        if (
+            dataset.groups is None
+            or len(np.unique(copies := dataset.groups[train[own]])) == own.sum()
+        ):
+            held[own] = fraction_of_each_class(labels, validation, rng, spare_one=True)
+        else:
+            held[own] = fraction_by_group(labels, copies, validation, rng)
     return train[~held], train[held]
 
 

@@ -40,6 +40,25 @@ def fraction_of_each_class(
     return chosen
 
 
+def fraction_by_group(
+    labels: np.ndarray, groups: np.ndarray, fraction: float, rng: np.random.RandomState
+) -> np.ndarray:
+    """A mask of whole groups, with about `fraction` of each class, and never all of one."""
+    _, groups = np.unique(groups, return_inverse=True)
+    pairs, sizes = np.unique(np.stack([groups, labels])[:, labels >= 0], axis=1, return_counts=True)
+    total = np.bincount(pairs[1], sizes)
+    wanted, held = np.maximum(1, np.round(fraction * total)), np.zeros_like(total)
+    starts = np.searchsorted(pairs[0], np.arange(groups.max(initial=0) + 2))
+    chosen = np.zeros(len(starts) - 1, bool)
+    for group in rng.permutation(len(chosen)):
+        own, more = (x[starts[group] : starts[group + 1]] for x in (pairs[1], sizes))
+        lack = wanted[own] - held[own]
+        is_nearer = abs(lack - more).sum() < abs(lack).sum() or not held[own].all()
+        if is_nearer and (held[own] + more < total[own]).all():
+            chosen[group], held[own] = True, held[own] + more
+    return chosen[groups]
+
+
 def sample(images: np.ndarray, count: int) -> np.ndarray:
     """At most `count` of the images, in a random order that is the same in every run."""
     return generator(Purpose.SAMPLE).permutation(images)[:count]

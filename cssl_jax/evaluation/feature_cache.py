@@ -17,6 +17,7 @@ import numpy as np
 from cssl_jax.data import Augment, Dataset, DataSettings, Loader, Views
 from cssl_jax.data.dataset import digest
 from cssl_jax.data.images import cache
+from cssl_jax.data.images.pixels import Reading
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.evaluation import features
 from cssl_jax.models import WHITENING, Model
@@ -100,7 +101,8 @@ class FeatureCache(contextlib.AbstractContextManager):
         shape = {k: v for k, v in vars(module).items() if k in _ARCHITECTURE}
         devices = len(parallel.devices()), parallel.devices()[0].device_kind
         versions = _VERSION, jax.__version__, cache.DECODER_VERSION
-        conditions = shape, Preprocessing.of(self._data), self._batch_size, devices, versions
+        pixels = Reading.of(self._data), self._dataset.pixel_range, Preprocessing.of(self._data)
+        conditions = shape, pixels, self._batch_size, devices, versions
         total = hashlib.sha256(repr(conditions).encode())
         for leaf in jax.tree.leaves(encoder):
             total.update(np.ascontiguousarray(leaf).data)

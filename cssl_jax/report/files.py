@@ -30,14 +30,14 @@ def write(runs: Sequence[Path], out: Path, figures: str) -> tuple[Report, str]:
     opened = groups.read(_directories(runs))
     _check_folder(folder, opened)
     for file in out, csv, tex:
-        _check_replaceable(file)
+        check_replaceable(file)
 
     report = Report(opened, figures)
     both = report.summaries + report.by_task
     files = {out: report.html(), csv: tables.as_csv(both), tex: latex.of(both)}
     drawn = {folder / name: content for name, content in report.files.items()}
     for file in drawn:
-        _check_replaceable(file)
+        check_replaceable(file)
     for file, content in (drawn | files).items():
         storage.write_bytes(file, content)
 
@@ -76,7 +76,7 @@ def _check_folder(folder: Path, runs: Sequence[groups.Snapshot]) -> None:
             )
 
 
-def _check_replaceable(file: Path) -> None:
+def check_replaceable(file: Path) -> None:
     if not file.exists():
         return
     if file.is_file():

@@ -45,18 +45,9 @@ class Report:
 
     def html(self, data: Data | None = None, is_brief: bool = False) -> bytes:
         """`data` are those of the only run, if they are open. A brief page has no matrices."""
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("cssl_jax.report"),
-            autoescape=True,
-            finalize=lambda value: printable(value) if type(value) is str else value,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.tests["has"] = operator.contains
-        environment.globals.update(figures=figures, measures=measures, samples=samples)
-        environment.globals.update(words=tables.words, thumbnail=_thumbnail)
-        environment.globals.update(columns=columns.ALL, groups_with_images=_GROUPS_WITH_IMAGES)
-        page = environment.get_template("page.html")
+        names = {"figures": figures, "measures": measures, "samples": samples}
+        others = {"columns": columns.ALL, "groups_with_images": _GROUPS_WITH_IMAGES}
+        page = environment().get_template("page.html", globals=names | others)
         return page.render(report=self, data=data, is_brief=is_brief).encode()
 
     def final_matrices(self, evaluation: str) -> dict[str, measures.Matrix]:
@@ -87,6 +78,19 @@ class Report:
             return None
         width = Image.open(io.BytesIO(drawn["png"])).width * _PIXELS_PER_INCH // drawing.DPI
         return _Image(_address(drawn["png"], "png"), width)
+
+
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
+        loader=jinja2.PackageLoader("cssl_jax.report"),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.tests["has"] = operator.contains
+    made.globals.update(words=tables.words, thumbnail=_thumbnail)
+    return made
 
 
 def of_run(run: Run, data: Data | None) -> bytes:

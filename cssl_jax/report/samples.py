@@ -35,7 +35,7 @@ class Picture(NamedTuple):
 
 class Sheet(NamedTuple):
     columns: Sequence[str]
-    rows: Sequence[Sequence[Picture]]
+    rows: list[list[Picture]]
     about: str
 
 
@@ -66,7 +66,10 @@ def sheets(run: Snapshot, data: Data | None) -> tuple[dict[str, Sheet], list[str
 
 def _views(run: Snapshot, loader: Loader, tasks: Sequence[Task]) -> Sheet:
     images, count = _from_each([task.train for task in tasks]), run.plan.train_step.views.count
-    draws = [_pixels(run, loader, images, seed) for seed in range(-(-_COLUMNS // count))]
+    draws = [
+        pixels(run.plan.train_step.views, loader, images, seed)
+        for seed in range(-(-_COLUMNS // count))
+    ]
     views = np.concatenate([draw[1:] for draw in draws])[:_COLUMNS]
     rows = [
         [Picture(draws[0][0, i], _class(loader.dataset, image)), *map(Picture, views[:, i])]
@@ -100,12 +103,12 @@ def _neighbours(
     np.fill_diagonal(similarity, np.inf)  # Each row starts with its own image.
     chosen = images[np.argsort(-similarity, axis=1, kind="stable")[:, : 1 + _COLUMNS]]
 
-    pixels = iter(_pixels(run, loader, chosen.ravel(), seed=0)[0])
+    shown = iter(pixels(run.plan.train_step.views, loader, chosen.ravel(), seed=0)[0])
     rows = []
     for line, labels in zip(chosen, dataset.labels[chosen].tolist(), strict=True):
         marks = [None if UNLABELLED in (labels[0], n) else n == labels[0] for n in labels[1:]]
         pairs = zip(line, [None, *marks], strict=True)
-        rows.append([Picture(next(pixels), _class(dataset, i), mark) for i, mark in pairs])
+        rows.append([Picture(next(shown), _class(dataset, i), mark) for i, mark in pairs])
     about = (
         f"The nearest in a sample of {len(images):,} images, by the cosine of the encoder's "
         f"features ({time})."
@@ -127,14 +130,13 @@ def _class(dataset: Dataset, image: int) -> str:
     return "" if label == UNLABELLED else dataset.classes[label]
 
 
-def _pixels(run: Snapshot, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
+def pixels(views: Views, loader: Loader, images: np.ndarray, seed: int) -> np.ndarray:
     """uint8 [view, image, size, size, 3]: the central view, and then the random ones."""
-    views = run.plan.train_step.views
     parts = features.map_images(_shown, np.uint32(seed), views, loader, images, _ROWS)
     return np.concatenate(list(parts), axis=1)[:, : len(images)]
 
 
 def _shown(views: Views, seed: Array, batch: Batch) -> Array:
     made = views.centre(batch).views, views.augment(batch, jax.random.key(seed)).views
-    pixels = jnp.concatenate(made) * jnp.array(views.data.std) + jnp.array(views.data.mean)
-    return jnp.round(255 * pixels.clip(0, 1)).astype(jnp.uint8)
+    values = jnp.concatenate(made) * jnp.array(views.data.std) + jnp.array(views.data.mean)
+    return jnp.round(255 * values.clip(0, 1)).astype(jnp.uint8)

@@ -47,6 +47,7 @@ class Run:
         if not (files := SharedFolder(path)).has(formats.CONFIG):
             return None
         stored = files.read_json(formats.CONFIG)
+        stored["config"]["data"].setdefault("reading", 1)
         plan = resolve(stored["config"], stored.get("own_methods", {}))
         if plan.train.precision == "auto":  # The first release stored that as it was given.
             plan = plan.with_precision(provenance.precision(files) or plan.train.applied_precision)

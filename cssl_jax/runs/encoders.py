@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
 import math
 import os
 import threading
@@ -15,6 +16,7 @@ from jax import Array
 from PIL import Image
 
 from cssl_jax.data import DataSettings
+from cssl_jax.data.images.pixels import Findings, Reading, Remark
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
 from cssl_jax.data.sources.loose_images import ImageLike
@@ -23,6 +25,8 @@ from cssl_jax.evaluation.features import finite
 from cssl_jax.models import Model
 from cssl_jax.runs.directory import Run
 from cssl_jax.system import console, formats, paths
+
+log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 32
 
@@ -98,27 +102,35 @@ class Encoder:
     def __call__(self, images: Iterable[ImageLike]) -> np.ndarray:
         """float32 [image, feature], from paths, PIL images or uint8 arrays of any sizes.
 
-        An array is [height, width] or [height, width, channel]. An image that cannot be read
+        An array is [height, width] or [height, width, channel], and may have more bits or bands
+        if the run's images had. An image that cannot be read
         raises a `ValueError`, so there is always a row for each.
         """
         # The rows of one colour image would pass for a stack of narrow grey ones.
         is_one_array = isinstance(images, np.ndarray) and images.shape[2:] in ((1,), (3,), (4,))
         if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
             raise UserError("An encoder takes a sequence of images. For one, write [image].")
-        return encode(self._model, self._data, list(images), None)
+        features, found = encode(self._model, self._data, list(images), None)
+        if not self._data.pixel_range and any(each.remarks & Remark.DEEP for each in found):
+            log.warning("The run has no data.pixel_range, so in 16-bit images 65535 is white.")
+        return features
 
 
 def encode(
     model: Model, data: DataSettings, images: Sequence[ImageLike], faults: dict[int, str] | None
-) -> np.ndarray:
-    """Given `faults`, an image that cannot be read gets an entry there in place of a row."""
-    preprocessing = Preprocessing.of(data)
+) -> tuple[np.ndarray, list[Findings]]:
+    """Given `faults`, an image that cannot be read gets an entry there in place of a row.
+
+    Images of more than 8 bits are then measured too, if `data` has no range for them.
+    """
+    preprocessing, reading = Preprocessing.of(data), Reading.of(data)
+    found = [Findings(is_survey=faults is not None and not reading.range) for _ in images]
     in_memory = threading.Lock()  # A PIL image may be listed twice, and decodes on first use.
 
     def read(i: int) -> np.ndarray | None:
         try:
             with in_memory if isinstance(images[i], Image.Image) else contextlib.nullcontext():
-                image = loose_images.shown(images[i], f"images[{i}]")
+                image = loose_images.shown(images[i], f"images[{i}]", reading, found[i])
         except UserError as error:
             if faults is None:
                 raise
@@ -134,7 +146,7 @@ def encode(
             views = preprocessing.normalise(np.stack(crops + crops[:1] * (size - len(crops))))
             features[count : count + len(crops)] = finite(_forward(model, views))[: len(crops)]
         count += len(crops)
-    return features[:count]
+    return features[:count], found
 
 
 @jax.jit

@@ -38,6 +38,8 @@ def check(path: Path, plan: Plan) -> tuple[Plan, Run | None]:
             precision = run.plan.train.applied_precision
             log.info("The run goes on in %s, as it began.", precision)
         plan = plan.completed_like(run.plan).with_precision(precision)
+        pixel_range = plan.data.pixel_range or run.plan.data.pixel_range
+        plan = plan.with_data(reading=run.plan.data.reading, pixel_range=pixel_range)
         if not keys.differences(run.history.latest(run.plan), plan):  # It knows of the changes.
             first = {key: old for key, (old, _) in keys.differences(run.plan, plan).items()}
             plan = keys.changed(plan, first)

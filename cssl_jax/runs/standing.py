@@ -50,7 +50,7 @@ def _inbox(run: Run) -> dict[str, Any]:
     history, names = run.history, list[str]()
     if run.plan.scenario.is_open_ended:
         with contextlib.suppress(UserError):  # It may be a manifest, or on another machine.
-            top = Folder(paths.locate(run.plan.data.path))
+            top = Folder(paths.locate(run.plan.data.path), run.plan.data)
             names = [*map(composed, [*(folder.name for folder in top.folders()), *top.files()])]
     known = {*(task["name"] for task in run.tasks), *history.waiting, *history.passed_over}
     return {

@@ -22,6 +22,7 @@ STATE, POSITION = "state", "position/metadata"
 POSITION_KEYS = ("task", "run_step", "ended")
 HISTORY_KEYS = ("verdicts", "changes", "skipped", "rollbacks", "waiting", "passed_over", "declined")
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
+READING_KEYS = ("bands", "pixel_range")  # Likewise, where a run has them.
 
 # A checkpoint's array is named by its path in the state, as in `model.params.encoder.conv1.kernel`.
 # Keys of dicts stand as they are. These stand for each class's fields, in the order of the fields.

@@ -1,4 +1,5 @@
 import os
+import re
 
 import numpy as np
 import pytest
@@ -78,4 +79,51 @@ def test_images_in_arrays_are_compared_too():
     images = np.random.default_rng(0).integers(0, 255, (3, 32, 32, 3), np.uint8)[[0, 1, 1, 2, 1, 0]]
     images[5, 7, 7] += 1
     data = from_arrays(["a"], images, np.zeros(6), np.arange(6) >= 3, "arrays")
-    assert duplicates.in_both(data, np.arange(3), np.arange(3, 6), 2) == [(4, 1)]
+    assert duplicates.find(data, np.arange(3), np.arange(3, 6), 2) == ([(4, 1)], [(5, 0)], [])
+
+
+def photo(seed):
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize((96, 96))
+
+
+def test_near_duplicates_and_blank_images_are_named_and_shown(tmp_path, command):
+    changed = [
+        photo(0).resize((50, 50)),
+        photo(1).transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+        photo(2).point(lambda value: 0.7 * value),
+        photo(99),
+    ]
+    trained = [*map(photo, range(9)), photo(9).point(lambda value: value // 16)]
+    for split, images in ("train", trained), ("test", changed):
+        for i, image in enumerate(images):
+            (folder := tmp_path / "data" / split / ("a", "<b>")[i % 2]).mkdir(
+                parents=True, exist_ok=True
+            )
+            image.save(folder / f"{i}.jpg", quality=70 if split == "test" else 95)
+    flags = tiny.flags(tmp_path / "data", "", "moco,finetune")[2:]
+    text = command("check-data", tmp_path / "data", f"--out={tmp_path / 'a.html'}", *flags)
+    assert text.startswith(
+        f"Data: the folders train/ and test/ of {tmp_path}/data (layout: folders)"
+    )
+    text = text.replace(f"{tmp_path}/data/", "")
+    assert re.findall(r"/(\d)\.jpg ~ .*/(\d)\.jpg", text) == [("1", "1"), ("0", "0"), ("2", "2")]
+    assert "data.bands (1):\n  train/<b>/9.jpg" in text
+    page = (tmp_path / "a.html").read_text()
+    assert page.count("<img") == 2 * (4 + 5) + 4 + 1 and "<b>" not in page
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"encoder.init_from": "gone.safetensors"},
+        {"guard.path": "gone"},
+        {"evaluation.transfer.path": "gone"},
+        {"evaluation.tasks": 7},
+        {"evaluation.batch_size": 10**8},
+    ],
+)
+def test_it_refuses_what_training_does(changes, photos, refused, tmp_path):
+    reason = refused(*tiny.flags(photos, tmp_path / "run", changes=changes)).splitlines()[0]
+    text, starts = check_data.check(resolve(tiny.config(changes={"data.path": photos, **changes})))
+    assert not starts and reason.removeprefix("Error: ") in text

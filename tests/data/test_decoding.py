@@ -204,9 +204,9 @@ def test_an_error_without_words_still_gives_a_reason(monkeypatch):
         verify(encoded(RAMP, "PNG"), "a")
 
 
-def test_floats_are_refused_and_not_shown_black():
+def test_floats_without_a_range_are_refused_and_not_shown_black():
     with pytest.raises(UserError, match="range of its pixels is unknown"):
-        verify(encoded(np.float32(RAMP / 255), "TIFF"), "a")
+        decode(encoded(np.float32(RAMP / 255), "TIFF"), 8, "a")
 
 
 def test_tiny_and_very_long_images_give_views_of_their_middle():

@@ -1,6 +1,7 @@
 """Folders as people have them, and streams of such folders."""
 
 import dataclasses
+import itertools
 import os
 import shutil
 
@@ -36,28 +37,106 @@ LAYOUTS = {
     "nested, as classes": ("1 a/2", {"labels": "folders"}, "- a", ""),
     "classes": ("a/1 b/x/2 c/3", {}, "a b c", "pass --config.data.labels=none"),
     "classes, as none": ("a/1 b/2", {"labels": "none"}, "- -", ""),
-    "wrapped": ("w/w/train/a/1 w/w/test/a/2", {}, "a a!", "All the images are in w/w/"),
+    "wrapped": (
+        "w/w/train/a/1 w/w/train/b/1 w/w/test/a/2",
+        {},
+        "a b a!",
+        "All the images are in w/w/",
+    ),
     "one folder": ("a/1 a/2", {}, "- -", "If a is a class, pass --config.data.labels=folders"),
     "one folder, as a class": ("w/a/1", {"labels": "folders"}, "a", ""),
     "a class named train": ("bus/1 train/2", {}, "bus train", "To train on train/ alone"),
     "no labels in train": ("train/1 test1/2", {}, "-", "Not used: test1/.*If train is a class"),
     "those as classes": ("train/1 test/2", {"labels": "folders"}, "test train", ""),
     "labels only in test": ("train/1 test/a/2", {}, "-", "evaluation.transfer.path="),
-    "no labels in test": ("train/a/1 test/2 val/a/3", {}, "a a!", "Not used: test/"),
+    "no labels in test": ("train/a/1 train/b/1 test/2 val/a/3", {}, "a b a!", "Not used: test/"),
     "test and val": ("train/a/1 train/b/1 test/a/2 val/b/3", {}, "a b a!", "test_split=val"),
     "val chosen": ("train/a/1 train/b/1 test/a/2 val/b/3", {"test_split": "Val"}, "a b b!", ""),
     "like a stream": ("d1/a/1 d2/a/2", {}, "d1 d2", "configs/stream.py"),
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_is_read_one_way_and_the_other_is_told(layout, tmp_path):
-    names, settings, classes, words = LAYOUTS[layout]
-    data = read(write(tmp_path, *(f"{name}.png" for name in names.split())), **settings)
+# The first release read these otherwise.
+LATER = {
+    "yolo": ("train/images/1 valid/images/2", {}, "-", "Not used: valid/"),
+    "yolo, images first": ("images/train/1 images/val/2", {}, "-", "Not used: images/val/"),
+    "coco": ("train2017/1 val2017/2 annotations/panoptic/3", {}, "-", "Masks .*(1)"),
+    "intel": (
+        "seg_train/seg_train/a/1 seg_train/seg_train/b/1 seg_test/seg_test/b/2 seg_pred/3",
+        {},
+        "a b b!",
+        "seg_pred/",
+    ),
+    "twice": ("train/train/a/1 train/train/b/1 test/test/a/2", {}, "a b a!", ""),
+    "sets": ("Training_Set/a/1 Training_Set/b/1 testSet/a/2", {}, "a b a!", ""),
+    "val by its kind": (
+        "train2/a/1 train2/b/1 test2/a/2 val2/b/3",
+        {"test_split": "val"},
+        "a b b!",
+        "",
+    ),
+    "a camera": ("DCIM/100APPLE/1 DCIM/101APPLE/2", {}, "- -", "are no classes"),
+    "a phone": ("DCIM/Camera/1 DCIM/Screenshots/2", {}, "- -", "are no classes"),
+    "days": ("2025-01-02/1 2025-01-03/2", {}, "- -", "are no classes"),
+    "parts": ("x_images_part_1/1 x_images_part_2/2", {}, "- -", "are no classes"),
+    "a nas": ("a/1 b/2 #recycle/a/3 a/#snapshot/4 @Recycle/5", {}, "a b", ""),
+    "mvtec": (
+        "train/good/1 test/good/2 test/cut/3 ground_truth/cut/3_mask",
+        {},
+        "good",
+        "nothing is scored",
+    ),
+    "splits in classes": ("a/train/1 a/test/2 b/train/3", {}, "a! a b", ""),
+    "unlabelled tests": ("a/1 b/2 test/3", {}, "a b", "Not used: test/"),
+    "tests, as none": ("x/train/1 x/test/2 y/3", {"labels": "none"}, "- -", "for testing (1)"),
+    "masks beside": ("s1 s1_mask s1_mask_2 s2 s3_mask", {}, "- - -", "left out (2)"),
+    "masks in classes": ("a/images/1 a/masks/1 b/images/2 b/masks/2", {}, "a b", "left out (2)"),
+    "mask and image": ("img_1 mask_1 7_sat 7_mask", {}, "- -", "left out (2)"),
+    "masks of a split": ("train/1 train_masks/1 test/2", {}, "-", "left out (1)"),
+    "masks kept": ("s1 s1_mask", {"companions": "keep"}, "- -", ""),
+    "classes like splits": ("bullet_train/1 test_tube/2", {}, "bullet_train test_tube", ""),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "reading"), [*itertools.product(LAYOUTS, [1, 2]), *itertools.product(LATER, [2])]
+)
+def test_a_layout_is_read_one_way_and_the_other_is_told(layout, reading, tmp_path):
+    names, settings, classes, words = (LAYOUTS | LATER)[layout]
+    write(tmp_path, *(f"{name}.png" for name in names.split()))
+    data = read(tmp_path, reading=reading, **settings)
     found = [(label or "-") + "!" * (split == "test") for _, label, split in listed(data, tmp_path)]
     assert found == classes.split()
     assert all(part in told(data) for part in words.split(".*"))
-    assert ("stream.py" in told(data)) == (layout == "like a stream")
+    assert ("stream.py" in told(data)) == (layout == "like a stream") or layout in LATER
+
+
+def test_photos_of_masks_are_a_class_and_drawn_masks_are_none(tmp_path):
+    for name in "mask", "face", "xray/lungs":
+        (tmp_path / name).mkdir(parents=True)
+        Image.effect_noise((16, 16), 60).save(tmp_path / name / "1.png")
+    (tmp_path / "xray/masks").mkdir()
+    Image.new("1", (16, 16)).save(tmp_path / "xray/masks/1.png")
+    data = read(tmp_path)
+    assert (data.classes, len(data.labels)) == (("face", "mask", "xray"), 3)
+
+
+def test_a_link_that_leads_nowhere_is_named(tmp_path):
+    (write(tmp_path, "1.png") / "2.png").symlink_to("moved.png")
+    [fault] = (data := read(tmp_path)).faults
+    assert len(data.labels) == 1 and "2.png: it is a link that leads nowhere" in fault
+
+
+@pytest.mark.parametrize(
+    "copy", ["{}_aug{}.png", "{}_jpg.rf.00ff{}.png", "film{}_frame00{}.png", "v{}/frame{}.png"]
+)
+def test_copies_stay_on_one_side_of_what_is_held_out(copy, tmp_path):
+    cells = itertools.product("ab", range(10), range(3))
+    data = read(write(tmp_path, *(f"{name}/{copy.format(i, j)}" for name, i, j in cells)))
+    assert data.is_test.sum() == 12
+    assert (data.is_test.reshape(20, 3).sum(axis=1) % 3 == 0).all()
+    [task] = Scenario("auto", num_tasks=1).tasks(data, 0, validation=0.25)
+    assert len(task.test) == 12 and not {*task.train // 3} & {*task.test // 3}
 
 
 def test_what_is_held_out_depends_only_on_the_classs_own_files(tmp_path):
@@ -71,10 +150,10 @@ def test_what_is_held_out_depends_only_on_the_classs_own_files(tmp_path):
 
 
 def test_photos_and_a_manifest_that_are_passed_over_are_told(tmp_path):
-    write(tmp_path, "images/1.png", "images/2.HEIC", "images/._2.HEIC", "labels.csv")
+    write(tmp_path, "images/1.png", "images/2.CR2", "images/._2.CR2", "labels.csv")
     notes = told(read(tmp_path))
-    assert "left out (1): images/2.HEIC" in notes
-    assert f"give {tmp_path / 'labels.csv'} as the path" in notes
+    assert "left out (1): images/2.CR2" in notes
+    assert "Not read: labels.csv" in notes
 
 
 def test_a_link_to_a_folder_above_is_refused(tmp_path):

@@ -96,7 +96,7 @@ def test_a_column_that_is_not_read_is_told(manifest):
         ("path,label\n,\n", "lists no images"),
         ("path,label,split\nx/1.png,cat,val\n", "no image whose split is train"),
         ("path,split\nx/1.png,val\n", "no image whose split is train"),
-        ("path,split\nx/1.png,dev\n", "line 2: the split is 'dev'"),
+        ("path,split\nx/1.png,fold1\n", "line 2: the split is 'fold1'"),
         ("path,label,split\nx/1.png,cat,\n", "line 2, has no split"),
         ("path,task\nx/1.png,a\nx/3.png,\n", "line 3, has no task"),
         ("path,label\n,cat\n", "line 2, has no path"),

@@ -10,6 +10,7 @@ import logging
 import os
 import shutil
 import struct
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -56,6 +57,7 @@ class CanvasCache:
         self._dataset, self._size = dataset, settings.canvas_size
         self._slot = _HEADER.size + 3 * self._size**2
         self._file, self.capacity = -1, 0
+        self._filling, self._unfilled = threading.Lock(), iter(range(len(dataset.labels)))
         self._places, key = np.arange(len(dataset.labels)), dataset.cache_key
         if key and settings.cache_gb:
             # Where all fit they keep their order, so that runs with other tasks share the file.
@@ -70,20 +72,30 @@ class CanvasCache:
                 log.warning("Images are not cached (%s). See data.cache_dir.", error)
 
     def read(self, index: int) -> Canvas:
-        place = int(self._places[index])
-        if place >= self.capacity:
+        if self._places[index] >= self.capacity:
             return self._dataset.read(index, self._size)
-        record = os.pread(self._file, self._slot, place * self._slot)
+        if self._dataset.is_sequential and not self._stored(index):
+            with self._filling:
+                for each in (i for i in self._unfilled if self._places[i] < self.capacity):
+                    if not self._stored(each):
+                        self._decoded(each)
+        return self._stored(index) or self._decoded(index)
+
+    def _stored(self, index: int) -> Canvas | None:
+        record = os.pread(self._file, self._slot, int(self._places[index]) * self._slot)
         if len(record) == self._slot:
             aspect, checksum = _HEADER.unpack_from(record)
             pixels = memoryview(record)[_HEADER.size :]
             if aspect > 0 and zlib.crc32(pixels) == checksum:
                 return Canvas(np.frombuffer(pixels, np.uint8).reshape(self._size, -1, 3), aspect)
+        return None
+
+    def _decoded(self, index: int) -> Canvas:
         canvas = self._dataset.read(index, self._size)
         content = canvas.pixels.tobytes()
         with contextlib.suppress(OSError):
             header = _HEADER.pack(canvas.aspect, zlib.crc32(content))
-            os.pwrite(self._file, header + content, place * self._slot)
+            os.pwrite(self._file, header + content, int(self._places[index]) * self._slot)
         return canvas
 
     def close(self) -> None:

@@ -12,11 +12,14 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from cssl_jax.data.batch import Canvas, Frame, to_canvas
+from cssl_jax.data.images import formats, pixels
+from cssl_jax.data.images.pixels import Findings, Reading, Remark
 from cssl_jax.errors import UserError, printable
 
-MAX_PIXELS = 120_000_000
-MAX_SIDE = 1_000_000  # A resize takes memory for each pixel of a side, however thin the image.
+PLAIN = Reading()
 
+_HAS_BANDS = "cssl_jax.has_bands"  # In an image's `info`, once they have been chosen.
+NEARLY_WHITE = 224
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _END_OF_JPEG = b"\xff\xd9"
 _TURNS = {  # By EXIF orientation.
@@ -30,47 +33,86 @@ _TURNS = {  # By EXIF orientation.
 }
 
 
-def decode(file: Path | bytes, size: Frame, name: str) -> Canvas:
-    with _opened(file, name) as image:
-        if callable(size):
-            return to_canvas(as_shown(image), size)
-        width, height = image.size
-        image.draft(None, (size, size))  # A large JPEG then decodes at 1/2, 1/4 or 1/8.
-        shown = as_shown(image)
-        aspect = height / width if _orientation(image) >= 5 else width / height
-        return Canvas(to_canvas(shown, size).pixels, aspect)
+def decode(file: Path | bytes, size: Frame, name: str, reading: Reading = PLAIN) -> Canvas:
+    with _opened(file, name, reading, found := Findings()) as image:
+        return _canvas(image, size, reading, found)
 
 
-def verify(file: Path | bytes, name: str) -> None:
+def verify(file: Path | bytes, name: str, reading: Reading = PLAIN) -> Findings:
     """Raises for any damage that the format lets one see."""
-    decode(file, 8, name)
-    with _opened(file, name) as image:
-        if isinstance(image, JpegImageFile) and image.fp:
-            # A download that broke off can leave zeros in place of the rest, and they decode.
-            scans = image.fp.read()
-            if scans.endswith(bytes(64)) and _END_OF_JPEG not in scans:
-                raise ValueError("it breaks off, and ends in zeros")
-        image.verify()  # Decoding does not look at a PNG's checksums.
+    found = Findings(is_survey=not reading.is_first_release)
+    with _opened(file, name, reading, found) as image:
+        _canvas(image, 8, reading, found)
+        kind = image.format
+        if not reading.is_first_release and kind != "TIFF" and getattr(image, "is_animated", False):
+            found.remarks |= Remark.PAGES if kind != "MPO" else 0  # A camera's preview is no frame.
+    if kind not in (None, "TIFF"):
+        with _opened(file, name, reading, found) as image:
+            if isinstance(image, JpegImageFile) and image.fp:
+                # A download that broke off can leave zeros in place of the rest, and they decode.
+                scans = image.fp.read()
+                if scans.endswith(bytes(64)) and _END_OF_JPEG not in scans:
+                    raise ValueError("it breaks off, and ends in zeros")
+            image.verify()  # Decoding does not look at a PNG's checksums.
+    return found
 
 
-def decode_whole(file: Path) -> Image.Image:
-    with _opened(file, str(file)) as image:
-        return as_shown(image)
+def decode_whole(
+    file: Path | bytes, reading: Reading = PLAIN, found: Findings | None = None, name: str = ""
+) -> Image.Image:
+    with _opened(file, name or str(file), reading, found := found or Findings()) as image:
+        return as_shown(image, reading, found)
 
 
-def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit sRGB, and on white."""
+def as_shown(image: Image.Image, reading: Reading, found: Findings) -> Image.Image:
+    """Upright, in 8-bit sRGB, and on white unless that would hide it."""
     image.load()
     turn, profile = _TURNS.get(_orientation(image)), image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
-        image = _with_8_bits(image)
+        image = (
+            _first_releases_grey(image)
+            if reading.is_first_release
+            else _grey(image, reading, found)
+        )
+    elif reading.bands and not image.info.get(_HAS_BANDS):
+        plain = (
+            image
+            if image.mode in ("L", "RGB", "RGBA")
+            else image.convert("RGBA" if image.has_transparency_data else "RGB")
+        )
+        image = pixels.picture(np.atleast_3d(plain), reading, found, last_is_alpha=True)
+    elif image.mode == "RGBA" and image.format and not reading.is_first_release:
+        is_usual = pixels.is_like_alpha(np.asarray(image))
+        found.remarks |= 0 if is_usual else Remark.BAND_AS_ALPHA
     mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _on_a_ground(image.convert("RGBA"), reading, found)
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, mode)):
         image = transform.apply(image.convert(mode))
     image = image.convert("RGB")
     return image if turn is None else image.transpose(turn)
+
+
+def _canvas(image: Image.Image, size: Frame, reading: Reading, found: Findings) -> Canvas:
+    if callable(size):
+        return to_canvas(as_shown(image, reading, found), size)
+    width, height = image.size
+    image.draft(None, (size, size))  # A large JPEG then decodes at 1/2, 1/4 or 1/8.
+    shown = as_shown(image, reading, found)
+    aspect = height / width if _orientation(image) >= 5 else width / height
+    return Canvas(to_canvas(shown, size).pixels, aspect)
+
+
+def _on_a_ground(image: Image.Image, reading: Reading, found: Findings) -> Image.Image:
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    darkest, (clearest, most_opaque) = (
+        np.min(on_white.getextrema()),
+        image.getchannel("A").getextrema(),
+    )
+    if reading.is_first_release or darkest < NEARLY_WHITE or clearest == most_opaque:
+        return on_white
+    found.remarks |= Remark.ON_BLACK
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -81,8 +123,17 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _with_8_bits(image: Image.Image) -> Image.Image:
+def _grey(image: Image.Image, reading: Reading, found: Findings) -> Image.Image:
     """Pillow's own conversion would clip deeper grey at 255."""
+    deep = np.asarray(image, np.uint16 if image.format == "PPM" and image.mode == "I" else None)
+    grey = pixels.picture(deep[..., None], Reading(range=reading.range), found)
+    if "transparency" in image.info:
+        grey.paste(255, mask=Image.fromarray(deep == image.info["transparency"]))
+    return grey
+
+
+def _first_releases_grey(image: Image.Image) -> Image.Image:
+    """White is the most that the file's bits can hold."""
     if not image.mode.startswith("I;16") and (image.mode, image.format) != ("I", "PPM"):
         raise ValueError("the range of its pixels is unknown; save it with 8 or 16 unsigned bits")
     tags, deep = getattr(image, "tag_v2", {}), np.asarray(image)
@@ -110,21 +161,26 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 @contextlib.contextmanager
-def _opened(file: Path | bytes, name: str) -> Iterator[Image.Image]:
+def _opened(
+    file: Path | bytes, name: str, reading: Reading, found: Findings
+) -> Iterator[Image.Image]:
+    """Within it, a `UserError` is the rest of a sentence that starts with the image's name."""
     name = printable(name)
-    too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Shrink or remove it."
     try:
         # Given a path, Pillow maps a TIFF into memory, and then garbles one that is to be turned.
-        stream = io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
-        with stream, Image.open(stream, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if max(image.size) > MAX_SIDE:
-                too_large = f"{name} has a side of more than {MAX_SIDE:,} pixels. Cut or remove it."
-                raise Image.DecompressionBombError
-            yield image
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+            if not reading.is_first_release and (image := formats.read(stream, reading, found)):
+                image.info[_HAS_BANDS] = True
+                yield image
+                return
+            with Image.open(stream, formats=_FORMATS) as image:
+                formats.check_sides(*image.size)
+                yield image
+    except UserError as error:
+        raise UserError(f"{name} {error}") from None
     except Image.DecompressionBombError:
-        raise UserError(too_large) from None
+        limit = formats.MAX_PIXELS
+        raise UserError(f"{name} has more than {limit:,} pixels. Shrink or remove it.") from None
     except UnidentifiedImageError:
         raise UserError(f"{name} is not an image of a known format. Repair or remove it.") from None
     except Exception as error:  # A decoder that meets damage can raise nearly anything.

@@ -6,14 +6,18 @@ A task is known by its images' content, so its folder may be renamed, moved or c
 import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, Deliveries
-from cssl_jax.data.sources.listing import natural
+from cssl_jax.data.sources import dates
 from cssl_jax.errors import NothingYetError, UserError, number_of, printable, some
+
+_LATE = re.compile(r" \(\d+\)$")  # Ends the name of a task of late images.
+Rank = Callable[[str], int]  # A name's place in the tasks' order.
 
 
 class Member(NamedTuple):
@@ -63,7 +67,7 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
     contents = [*map(dataset.identify, range(len(dataset.labels)))]
     folders = {n: np.flatnonzero(dataset.domains == i) for i, n in enumerate(dataset.domain_names)}
     folders = {name: own for name, own in folders.items() if len(own)}
-    places, tasks, notes = {content: i for i, content in enumerate(contents)}, [], []
+    places, tasks, notes = {content: i for i, content in enumerate(contents)}, [], list[str]()
     for task, name in enumerate(past.tasks):
         if task not in past.members:
             tasks.append(folders.pop(name, np.zeros(0, int)))
@@ -74,8 +78,18 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
             notes.append(f"{name} has lost images since it was task {task}, so is scored no more.")
     owners = {each.content: task for task, own in past.members.items() for each in own}
     owners |= {contents[i]: task for task, own in enumerate(tasks) for i in own}
-    offers = _offers(past, folders, contents, owners)
-    new, deliveries = _new_tasks(dataset, past, settings, offers, contents, owners)
+    # Folders such as `done/`, which hold only what was taken, have no place in the order.
+    fresh = [name for name, own in folders.items() if any(contents[i] not in owners for i in own)]
+    named = [_LATE.sub("", name) for name in [*past.tasks, *past.pending]]
+    order = dates.in_order([*named, *fresh], settings, notes if {*fresh} - {*named} else [])
+    ranks = {name: i for i, name in enumerate(order)}
+
+    def rank(name: str) -> int:
+        return ranks.get(name, ranks.get(_LATE.sub("", name), len(ranks)))
+
+    folders = {name: folders[name] for name in sorted(folders, key=rank)}
+    offers = _offers(past, folders, contents, owners, rank)
+    new, deliveries = _new_tasks(dataset, past, settings, offers, contents, owners, rank)
     notes += _told(deliveries, past.earlier)
     explained = {*new, *deliveries.waiting, *deliveries.passed_over}
     gone = [name for name, own in past.pending.items() if not _at_hand(own, places)]
@@ -113,7 +127,11 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
 
 
 def _offers(
-    past: Past, folders: Mapping[str, np.ndarray], contents: Sequence[str], begun: Collection[str]
+    past: Past,
+    folders: Mapping[str, np.ndarray],
+    contents: Sequence[str],
+    begun: Collection[str],
+    rank: Rank,
 ) -> list[_Offer]:
     """In the order in which they are taken."""
     offers = [_Offer(name, own) for name, own in folders.items()]
@@ -137,7 +155,7 @@ def _offers(
     holders = [each for each in offers if not moved.isdisjoint(held[each.name])]
     others = [each for each in offers if moved.isdisjoint(held[each.name])]
     for offer in others:
-        sooner = [i for i, each in enumerate(again) if natural(each.name) < natural(offer.name)]
+        sooner = [i for i, each in enumerate(again) if rank(each.name) < rank(offer.name)]
         again.insert(max(sooner, default=-1) + 1, offer)
     return again + holders
 
@@ -156,6 +174,7 @@ def _new_tasks(
     offers: Sequence[_Offer],
     contents: Sequence[str],
     owners: dict[str, int],
+    rank: Rank,
 ) -> tuple[dict[str, _Offer], Deliveries]:
     """`owners` has the task of each image that one has taken."""
     waiting, passed_over = dict(dataset.deliveries.waiting), dict(dataset.deliveries.passed_over)
@@ -176,7 +195,7 @@ def _new_tasks(
                 take(offer, fresh)
             continue
         is_late = name in past.tasks or 2 * len(fresh) <= len(own)
-        is_early = any(natural(name) < natural(last) for last in past.tasks[-1:])
+        is_early = any(rank(name) < rank(last) for last in past.tasks[-1:])
         if dataset.is_test[fresh].all() and (is_late or not len(fresh)):
             waiting.pop(name, None)
             if len(fresh):
@@ -194,7 +213,7 @@ def _new_tasks(
         was_taken = {contents[i] for i in fresh} <= {m.content for m in past.pending.get(name, ())}
         if not was_taken and (is_late or (is_early and name not in past.earlier.waiting)):
             if settings.new_images == "ask":
-                doubts.update([_doubt(dataset, past, name, fresh, known, is_late)])
+                doubts.update([_doubt(dataset, past, name, fresh, known, is_late, rank)])
                 continue
             if settings.new_images == "ignore":
                 declined.update(contents[i] for i in fresh)
@@ -209,10 +228,16 @@ def _new_tasks(
 
 
 def _doubt(
-    dataset: Dataset, past: Past, name: str, fresh: np.ndarray, known: Sequence[int], is_late: bool
+    dataset: Dataset,
+    past: Past,
+    name: str,
+    fresh: np.ndarray,
+    known: Sequence[int],
+    is_late: bool,
+    rank: Rank,
 ) -> tuple[str, int]:
     if not is_late:
-        task = next(i for i, other in enumerate(past.tasks) if natural(name) < natural(other))
+        task = next(i for i, other in enumerate(past.tasks) if rank(name) < rank(other))
         return (
             f"The new task {name} sorts before {past.tasks[-1]}, which the run has reached.",
             task,

@@ -1,18 +1,18 @@
-"""Folders of images: with or without a split, and with or without a folder for each class."""
+"""The layout `folders`: with or without a split, and with or without a folder for each class."""
 
 import dataclasses
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.sources import manifests, splits, walking
+from cssl_jax.data.sources import dates, names, splits
 from cssl_jax.data.sources.listing import Listing, composed, natural
+from cssl_jax.data.sources.names import TEST_NAMES, TRAIN_NAMES
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
 
 _AS_CLASSES = "pass --config.data.labels=folders"
-_LIKE_A_SPLIT = re.compile(f"({'|'.join(splits.TRAIN_NAMES + splits.TEST_NAMES)})(?![a-z])", re.I)
+_LIKE_A_SPLIT = re.compile(f"({'|'.join(TRAIN_NAMES + TEST_NAMES)})(?![a-z])", re.I)
 
 
 def read(
@@ -23,12 +23,14 @@ def read(
     notes = listing.notes
     if top is not root:
         notes.append(f"All the images are in {top.prefix}, so that folder is read.{_if_class(top)}")
-    train, tests = _splits(top, settings, notes)
+    split, tests = _splits(top, settings, notes)
+    train = split if split is top else _unwrapped(split)
     class_folders = by_name(_class_folders(train, train is top, settings, notes))
     if train is top and class_folders and settings.labels == "auto":
         notes.append(_about_classes(list(class_folders.values()), is_task))
-    test = _test_folder(tests, bool(class_folders), settings, notes)
-    test_folders = _test_classes(test, train, len(tests) > 1) if test else {}
+    is_lone = len(class_folders) == 1 and not (is_task or settings.is_first_release)
+    test = _test_folder(tests, bool(class_folders) and not is_lone, settings, notes)
+    test_folders = _test_classes(_unwrapped(test), train, len(tests) > 1) if test else {}
 
     classes = list(only) or sorted({*class_folders, *test_folders}, key=natural)
     if not only:
@@ -36,16 +38,49 @@ def read(
     for named, is_test in (class_folders, False), (test_folders, True):
         for label, name in enumerate(classes):
             listing.add(named[name].images(deep=True) if name in named else [], label, is_test)
-    ignored = root.others()
-    notes += _about_other_files(root.path, top, ignored)
+    if not settings.is_first_release:
+        listing = _with_inner_splits(listing, train, settings)
 
     origin = f"the {'class folders' if classes else 'unlabelled images'} of {train.path}"
     if test:
-        origin = f"the folders {train.name}/ and {test.name}/ of {top.path}"
+        origin = f"the folders {split.name}/ and {test.name}/ of {top.path}"
     dataset = listing.dataset(classes, origin, settings).without_empty_classes()
     may_be_stream = train is top and len(top.filled()) > 1
-    dataset = dataclasses.replace(dataset, ignored=tuple(ignored), may_be_stream=may_be_stream)
-    return dataset if test else splits.hold_out(dataset, settings.test_fraction)
+    dataset = dataclasses.replace(dataset, may_be_stream=may_be_stream)
+    return dataset if any(listing.is_test) else splits.hold_out(dataset, settings, is_task)
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """Through `train/images/` and `train/train/`."""
+    if folder.settings.is_first_release or folder.images() or len(folder.filled()) != 1:
+        return folder
+    [inner] = folder.filled()
+    is_wrapper = names.split(inner.name)[0] == names.split(folder.name)[0] != ""
+    return _unwrapped(inner) if is_wrapper or names.holds_images(inner.name) else folder
+
+
+def _with_inner_splits(listing: Listing, train: Folder, settings: DataSettings) -> Listing:
+    """As in `cat/test/`. A test folder anywhere below `train` is not trained on."""
+    found, notes = Listing(listing.root, notes=listing.notes), listing.notes
+    inner = []
+    for path, label, is_test in zip(listing.paths, listing.labels, listing.is_test, strict=True):
+        above = path.lower().removeprefix(train.prefix.lower()).split("/")[label != UNLABELLED : -1]
+        inner.append("" if is_test else next((part for part in above if part in TEST_NAMES), ""))
+    present = {
+        name for name, label in zip(inner, listing.labels, strict=True) if label != UNLABELLED
+    }
+    offered = [] if any(listing.is_test) else [name for name in TEST_NAMES if name in present]
+    chosen, unused = splits.choose_test(offered, settings, notes), []
+    for path, label, is_test, name in zip(
+        listing.paths, listing.labels, listing.is_test, inner, strict=True
+    ):
+        if name and (name != chosen or label == UNLABELLED):
+            unused.append(path)
+        else:
+            found.add([path], label, is_test or bool(name))
+    if unused:
+        notes.append(f"Not used, as they are for testing ({len(unused):,}): {some(unused, 3)}.")
+    return found
 
 
 def levels(top: Folder, settings: DataSettings, *, is_task: bool = False) -> list[Folder]:
@@ -55,6 +90,7 @@ def levels(top: Folder, settings: DataSettings, *, is_task: bool = False) -> lis
     [inner] = top.filled()
     if is_task:  # A task may well have a single class.
         is_class = inner.name != top.name and not train_folder(inner, settings)
+        is_class &= settings.is_first_release or not names.is_no_class(inner.name)
     else:
         is_class = settings.labels == "folders" and not inner.filled()
     return [top] if is_class else [top, *levels(inner, settings, is_task=is_task)]
@@ -62,12 +98,15 @@ def levels(top: Folder, settings: DataSettings, *, is_task: bool = False) -> lis
 
 def train_folder(top: Folder, settings: DataSettings) -> Folder | None:
     """None also where `train` is a class, as it is in CIFAR-100."""
-    trains = _named(top, splits.TRAIN_NAMES)
+    trains = _named(top, TRAIN_NAMES)
     if not trains:
         return None
     if not any(folder.filled() for folder in trains):
         beside = [folder.name for folder in top.filled() if folder not in trains]
-        if beside and (settings.labels == "folders" or not any(map(_LIKE_A_SPLIT.match, beside))):
+        has_test = any(map(_LIKE_A_SPLIT.match, beside)) or (
+            _named(top, TEST_NAMES) and not settings.is_first_release
+        )
+        if beside and (settings.labels == "folders" or not has_test):
             return None
     if len(trains) > 1:
         raise UserError(
@@ -91,7 +130,7 @@ def _splits(top: Folder, settings: DataSettings, notes: list[str]) -> tuple[Fold
     """The folder to train on, and those that could be scored on."""
     train = train_folder(top, settings)
     # ImageNet's test folder has no classes, and its val folder is the one to score on.
-    tests = [folder for folder in _named(top, splits.TEST_NAMES) if folder.filled()]
+    tests = [folder for folder in _named(top, TEST_NAMES) if _unwrapped(folder).filled()]
     if train is None:
         if tests and settings.labels == "auto":
             raise UserError(
@@ -105,7 +144,7 @@ def _splits(top: Folder, settings: DataSettings, notes: list[str]) -> tuple[Fold
     if unused := [f.prefix for f in top.filled() if f not in (train, *tests)] + top.images():
         notes.append(
             f"Not used: {some(unused)}. Beside {train.name}/, only class folders in test/, val/, "
-            f"valid/ or validation/ are read.{_if_class(train)}"
+            f"valid/ or validation/ are read.{_if_class(train) if train.name.isalpha() else ''}"
         )
     return train, tests
 
@@ -120,6 +159,18 @@ def _class_folders(
     filled, loose = train.filled(), train.images()
     if settings.labels == "none":
         return []
+    if settings.labels == "auto" and not settings.is_first_release:
+        if filled and _are_no_classes(train):
+            listed = some([folder.name for folder in filled], 3)
+            notes.append(
+                f"By their names, the folders {listed} are no classes. If they are, {_AS_CLASSES}."
+            )
+            return []
+        if tests := [each for each in filled if each.name.lower() in TEST_NAMES and is_top]:
+            notes.append(
+                f"Not used: {some([each.prefix for each in tests])}{'.' + _if_class(tests[0])}"
+            )
+            filled = [each for each in filled if each not in tests]
     if settings.labels == "folders" or not (filled and loose):
         return filled
     if not is_top:
@@ -136,13 +187,21 @@ def _class_folders(
     return []
 
 
+def _are_no_classes(parent: Folder) -> bool:
+    """They are a camera's, or batches, or days, or one of them holds all the images."""
+    found = [folder.name for folder in parent.filled()]
+    if parent.name.upper() == "DCIM" or {"images", "jpegimages", "dcim"} & {*map(str.lower, found)}:
+        return True
+    return all(map(names.is_no_class, found)) or all(map(dates.is_date, found))
+
+
 def _about_classes(folders: list[Folder], is_task: bool) -> str:
     note = (
         f"The folders ({some([folder.name for folder in folders], 3)}) are read as classes. "
         "If they are no classes, pass --config.data.labels=none."
     )
     for folder in folders:
-        if folder.name.lower() in splits.TRAIN_NAMES:
+        if folder.name.lower() in TRAIN_NAMES:
             note += f" To train on {folder.name}/ alone, give {folder.path} as the path."
     if not is_task and 2 * sum(not folder.images() for folder in folders) >= len(folders):
         note += " They hold folders in turn: if each is a task, use --config=configs/stream.py"
@@ -159,7 +218,7 @@ def _test_folder(
     if tests:
         notes.append(
             f"Not used: {some([folder.prefix for folder in tests])}, since the training images "
-            "have no labels. To score on its classes, pass "
+            "have no two classes. To score on its classes, pass "
             f"--config.evaluation.transfer.path={tests[0].path}."
         )
     return None
@@ -181,20 +240,11 @@ def _test_classes(test: Folder, train: Folder, has_other: bool) -> dict[str, Fol
     return named
 
 
-def _about_other_files(root: Path, top: Folder, ignored: list[str]) -> list[str]:
-    notes, visible = [], [file for file in ignored if not walking.is_clutter(file)]
-    if unread := [file for file in visible if walking.is_unread_photo(file)]:
-        notes.append(
-            f"Photos in a format that cannot be read are left out ({len(unread):,}): "
-            f"{some(unread, 3)}. Convert them to JPEG."
-        )
-    near = [file for file in visible if file.count("/") <= top.prefix.count("/")]
-    if table := next(filter(manifests.is_manifest, near), None):
-        notes.append(
-            f"{table} is not read. If it lists the images, give {root / table} as the path."
-        )
-    return notes
-
-
-def _named(top: Folder, names: Sequence[str]) -> list[Folder]:
-    return [folder for name in names for folder in top.folders() if folder.name.lower() == name]
+def _named(top: Folder, wanted: Sequence[str]) -> list[Folder]:
+    """The folders of these splits, in their order."""
+    found = {folder.name: folder.name.lower() for folder in top.folders()}
+    if not top.settings.is_first_release:  # Such as train2017, unless there is a plain train.
+        loose = names.splits([folder.name for folder in top.filled()])
+        is_plain = not {*wanted}.isdisjoint(found.values())
+        found |= {} if is_plain and "train" in wanted else loose
+    return [folder for name in wanted for folder in top.folders() if found[folder.name] == name]

@@ -5,12 +5,15 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from cssl_jax.data.class_lists import CMC_CLASSES
 from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.sources import deliveries, domain_lists, folders, manifests, streams
+from cssl_jax.data.images import pixels
+from cssl_jax.data.sources import deliveries, domain_lists, folders, layouts, manifests, streams
 from cssl_jax.data.sources.public import digits, tfds_prepare, tfds_records, torchvision_files
 from cssl_jax.data.sources.walking import Folder
-from cssl_jax.errors import UserError, printable, some
+from cssl_jax.errors import UserError, number_of, printable, some
 from cssl_jax.system import paths
 
 log = logging.getLogger(__name__)
@@ -32,14 +35,29 @@ def load(
     dataset = read(settings, domains, past, key)
     for note in () if quietly else dataset.notes:
         log.info("%s", printable(note))
+    require_readable(dataset, settings, past)
     if faults := dataset.faults:
-        counted = f"{len(faults):,} of {len(faults) + len(dataset.labels):,} images cannot be read"
-        if settings.unreadable == "refuse":
-            remedy = "`cssl-jax check-data` names all. --config.data.unreadable=skip omits them."
-            raise UserError("\n  ".join([f"{counted}:", *faults[:3]]) + f"\n{remedy}")
         more = ["`cssl-jax check-data` names the others."] if len(faults) > 10 else []
-        log.warning("%s", "\n  ".join([f"{counted}, and are left out:", *faults[:10], *more]))
+        log.warning(
+            "%s", "\n  ".join([f"{_counted(dataset)}, and are left out:", *faults[:10], *more])
+        )
     return dataset
+
+
+def require_readable(
+    dataset: Dataset, settings: DataSettings, past: deliveries.Past | None
+) -> None:
+    first = "".join(f"\n  {fault}" for fault in dataset.faults[:3])
+    if first and past is None and dataset.is_test.all():
+        raise UserError(f"{_counted(dataset)}, so none is left to train on:{first}")
+    if first and settings.unreadable == "refuse":
+        remedy = "`cssl-jax check-data` names all. --config.data.unreadable=skip omits them."
+        raise UserError(f"{_counted(dataset)}:{first}\n{remedy}")
+
+
+def _counted(dataset: Dataset) -> str:
+    faults = len(dataset.faults)
+    return f"{faults:,} of {faults + len(dataset.labels):,} images cannot be read"
 
 
 def read(
@@ -83,7 +101,7 @@ def read(
             )
         is_listed = manifests.is_manifest(settings.path)  # So its small tasks are not half copied.
         settings = dataclasses.replace(settings, min_images=0) if is_listed else settings
-        return deliveries.continued(dataset, past, settings)
+        return _with_range(deliveries.continued(dataset, past, settings), settings)
     if name == "imagenet100":
         dataset = _as_imagenet100(dataset)
     if len(dataset.classes) != _CLASS_COUNTS.get(name, len(dataset.classes)):
@@ -92,7 +110,37 @@ def read(
             f"{dataset.origin}.\n"
             f"Check {key}. For other data, set {key.removesuffix('path')}name=folder."
         )
-    return dataset
+    return _with_range(_with_fair_tests(dataset, settings), settings)
+
+
+def _with_fair_tests(dataset: Dataset, settings: DataSettings) -> Dataset:
+    train, notes = np.flatnonzero(~dataset.is_test), list(dataset.notes)
+    if len(dataset.classes) == 1 and not (settings.is_first_release or dataset.domain_names):
+        notes.append(f"There is only the class {dataset.classes[0]}, so nothing is scored.")
+        dataset = dataset.subset(train) if dataset.is_test.any() else dataset
+    groups = np.arange(len(dataset.labels)) if dataset.groups is None else dataset.groups
+    if len(leaks := np.flatnonzero(dataset.is_test & np.isin(groups, groups[~dataset.is_test]))):
+        notes.append(
+            f"The given split puts {number_of(len(leaks), 'test image')} in a group with training "
+            f"images, which inflates the scores: {some(map(dataset.name, leaks.tolist()), 3)}."
+        )
+    return dataclasses.replace(dataset, notes=tuple(notes))
+
+
+def _with_range(dataset: Dataset, settings: DataSettings) -> Dataset:
+    """One range for all the images of more than 8 bits: the stated one, or their own."""
+    if dataset.extents is None or not np.isfinite(dataset.extents).any():
+        return dataset
+    if settings.pixel_range:
+        return dataset.with_range(settings.pixel_range)
+    low, high = pixels.estimate(dataset.extents[~dataset.is_test]) or pixels.estimate(
+        dataset.extents
+    )
+    note = (
+        f"In images of more than 8 bits, {low:g} is black and {high:g} is white, as estimated from "
+        "them all. A run keeps that. --config.data.pixel_range=BLACK,WHITE states another."
+    )
+    return dataclasses.replace(dataset.with_range((low, high)), notes=(*dataset.notes, note))
 
 
 def _from_path(
@@ -101,6 +149,8 @@ def _from_path(
     name, root = settings.name, paths.locate(settings.path)
     if manifests.is_manifest(root.name) and root.is_file():
         return manifests.read(root, settings)
+    if layouts.shard_layout(root.name) and root.is_file() and not settings.is_first_release:
+        return layouts.read_shard(root, settings)
     if not root.is_dir():
         fault = "is a file; if it is an archive, unpack it" if root.exists() else "does not exist"
         if root.suffix.lower() in (".xlsx", ".xls", ".ods"):
@@ -108,24 +158,27 @@ def _from_path(
         raise UserError(f"{key} is {printable(root)}, which {fault}.\n{_remedy(name, key)}")
     if folder := torchvision_files.find(name, root):
         return torchvision_files.read(name, folder)
-    top = Folder(root)
+    top = Folder(root, settings)
     has_split = folders.train_folder(top, settings) is not None
     prepared = [tfds_records.find(each, root) for each in _tfds_names(name, domains)]
     if all(prepared) and not has_split:
         return _read_tfds([folder for folder in prepared if folder], settings, domains)
     for level in [top] if past else folders.levels(top, settings):
-        if domain_lists.domains_in(level.path) and not folders.train_folder(level, settings):
-            return domain_lists.read(level.path, settings, domains)
+        is_open = settings.layout == "auto" and not folders.train_folder(level, settings)
+        if (is_open or settings.layout == "domain_lists") and domain_lists.domains_in(level.path):
+            found = domain_lists.read(level.path, settings, domains)
+            return dataclasses.replace(found, layout="domain_lists")
     if past:
         return streams.read(top, settings, past.seen)
     if domains and name == "folder" and not has_split:
         return streams.read_domains(top, settings, domains)
-    if not (top.has_images if name == "folder" else has_split):
+    if not (layouts.has_data(top) if name == "folder" else has_split):
         held = some(sorted(entry.name for entry in root.iterdir())) or "nothing"
+        held += "".join(f". {note[:-1]}" for note in layouts.left_out(top)[:1])
         raise UserError(
             f"No data set was found in {printable(root)}, which holds {held}.\n{_remedy(name, key)}"
         )
-    return folders.read(top, settings) if name == "folder" else _public_folders(top, settings, key)
+    return layouts.read(top, settings) if name == "folder" else _public_folders(top, settings, key)
 
 
 def _public_folders(top: Folder, settings: DataSettings, key: str) -> Dataset:

@@ -4,14 +4,16 @@ import bisect
 import collections
 import dataclasses
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from cssl_jax.data.batch import Canvas, Frame
 from cssl_jax.data.dataset import Dataset, DataSettings, Deliveries, digest
-from cssl_jax.data.sources import folders, splits, walking
+from cssl_jax.data.sources import folders, layouts, names
 from cssl_jax.data.sources.listing import composed
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
@@ -39,7 +41,7 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
             f"{printable(top.path)} holds {held}, but a stream has only a folder for each task.\n"
             "Move them into a task's folder, or use --config=adapt or configs/folder.py."
         )
-    files = (file for file in top.files() if is_wanted(file) and not walking.is_image(file))
+    files = (file for file in top.files() if is_wanted(file) and file not in top.images())
     passed_over = {composed(file): _no_folder(top, file) for file in files}
     parts, waiting, told, ignored = {}, {}, collections.defaultdict(list), top.others(deep=False)
     for name, folder in folders.by_name(top.folders()).items():
@@ -51,8 +53,8 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
             waiting[name] = f"It is still arriving. If it is not, remove {some(arriving, 3)}."
         if _has_only_tests(folder, settings):  # A copy goes by the alphabet, so test/ comes first.
             waiting.setdefault(name, "It has only test images. Its train/ may be arriving.")
-        elif folder.has_images and (name in seen or not arriving):
-            parts[name] = folders.read(folder.as_root(), settings, is_task=True)
+        elif layouts.has_data(folder) and (name in seen or not arriving):
+            parts[name] = layouts.read(folder.as_root(), settings, is_task=True)
         if name not in parts or not len(parts[name].labels):
             waiting.setdefault(name, "No image that can be read is there.")
         elif name not in seen:
@@ -69,14 +71,14 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
 
 def read_domains(top: Folder, settings: DataSettings, chosen: Sequence[str]) -> Dataset:
     """The `chosen` folders in that order, as the domains of a fixed scenario."""
-    found = folders.by_name(top.filled())
+    found = folders.by_name([*filter(layouts.has_data, top.folders())])
     if missing := [name for name in chosen if composed(name) not in found]:
         raise UserError(
             f"scenario.domains names {some(missing)}, but the folders with images in {top.path} "
             f"are {some(found) or 'none'}. Set --config.scenario.domains=A,B,C to some of those."
         )
     parts = {
-        name: folders.read(found[composed(name)].as_root(), settings, is_task=True)
+        name: layouts.read(found[composed(name)].as_root(), settings, is_task=True)
         for name in chosen
     }
     joined = _joined(list(parts.values()), f"the domain folders of {top.path}", list(parts))
@@ -86,7 +88,7 @@ def read_domains(top: Folder, settings: DataSettings, chosen: Sequence[str]) -> 
 
 def _has_only_tests(folder: Folder, settings: DataSettings) -> bool:
     filled = folder.filled()
-    are_tests = all(each.name.lower() in splits.TEST_NAMES and each.filled() for each in filled)
+    are_tests = all(each.name.lower() in names.TEST_NAMES and each.filled() for each in filled)
     return settings.labels == "auto" and bool(filled) and are_tests and not folder.images()
 
 
@@ -96,7 +98,7 @@ def _no_folder(top: Folder, name: str) -> str:
     return "It is a file, and a task is a folder. If it is an archive, unpack it."
 
 
-def _joined(parts: Sequence[Dataset], origin: str, names: Sequence[str]) -> Dataset:
+def _joined(parts: Sequence[Dataset], origin: str, domains: Sequence[str]) -> Dataset:
     classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
     labels = [part.relabelled(classes).labels for part in parts]
     counts = [len(part.labels) for part in parts]
@@ -106,17 +108,36 @@ def _joined(parts: Sequence[Dataset], origin: str, names: Sequence[str]) -> Data
         task = bisect.bisect_right(starts, index) - 1
         return parts[task], index - starts[task]
 
+    def read_with(pixel_range: tuple[float, ...], index: int, size: Frame) -> Canvas:
+        part, own = find(index)
+        assert part.read_with
+        return part.read_with(pixel_range, own, size)
+
+    groups = [
+        start
+        + (
+            np.arange(len(part.labels))
+            if part.groups is None
+            else np.unique(part.groups, return_inverse=True)[1]
+        )
+        for start, part in zip(starts, parts, strict=False)
+    ]
     return Dataset(
         classes=classes,
         labels=np.concatenate([np.zeros(0, np.int32), *labels]),
         is_test=np.concatenate([np.zeros(0, bool), *(part.is_test for part in parts)]),
-        read=lambda i, size: (found := find(i))[0].read(found[1], size),
+        read=functools.partial(read_with, ()),
         identify=lambda i: (found := find(i))[0].identify(found[1]),
         name=lambda i: (found := find(i))[0].name(found[1]),
         origin=origin,
         cache_key=digest(part.cache_key for part in parts),
-        domain_names=tuple(names),
+        domain_names=tuple(domains),
         domains=np.repeat(np.arange(len(parts), dtype=np.int32), counts),
         faults=tuple(fault for part in parts for fault in part.faults),
-        are_files=True,
+        are_files=all(part.are_files for part in parts),
+        layout=" and ".join(dict.fromkeys(part.layout for part in parts)),
+        groups=np.concatenate(groups) if any(part.groups is not None for part in parts) else None,
+        is_sequential=any(part.is_sequential for part in parts),
+        extents=np.concatenate([np.zeros((0, 3)), *(part.extents for part in parts)]),
+        read_with=read_with,
     )

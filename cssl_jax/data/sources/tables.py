@@ -31,6 +31,28 @@ def read(
             f"These columns of {file.name} are not read: {some(unknown)}. "
             f"Those that are read are headed {', '.join(columns)}."
         )
+    rows = _body(file, text, header_line, delimiter, header)
+    return list(places), [
+        (n, {c: cells[place] for c, place in places.items()}) for n, cells in rows
+    ]
+
+
+def by_heading(
+    file: Path, required: Sequence[str], notes: list[str]
+) -> list[tuple[int, dict[str, str]]]:
+    """Each row's line and cells. There are none if it is no text with a `required` heading."""
+    try:
+        text = text_files.read(file, notes)
+        line, delimiter, header = _header(
+            file, text, {"path": required, "label": ["label", "class"]}
+        )
+    except UserError:
+        return []
+    rows = _body(file, text, line, delimiter, header)
+    return [(number, dict(zip(header, cells, strict=False))) for number, cells in rows]
+
+
+def _body(file: Path, text: str, header_line: int, delimiter: str, header: list[str]) -> list[Row]:
     rows = []
     for line, cells in _rows(file, text, delimiter, header_line):
         is_blank = not "".join(cells).strip(_DELIMITERS)
@@ -41,9 +63,8 @@ def read(
                 f"{printable(file)}, line {line}, has more cells than the header. "
                 f"Put quotes around a value that contains {delimiter!r}."
             )
-        cells += [""] * len(header)
-        rows.append((line, {column: cells[place] for column, place in places.items()}))
-    return list(places), rows
+        rows.append((line, cells + [""] * (len(header) - len(cells))))
+    return rows
 
 
 def _header(
@@ -55,7 +76,7 @@ def _header(
         (-len(known & headings), line, -len(cells), delimiter, cells)
         for delimiter in _DELIMITERS
         for line, cells in itertools.islice(_rows(file, text, delimiter), _TITLE_ROWS + 1)
-        if (headings := set(map(_heading, cells))).intersection(required)
+        if (headings := set(map(heading, cells))).intersection(required)
     ]
     if not candidates:
         raise UserError(
@@ -86,8 +107,8 @@ def _rows(file: Path, text: str, delimiter: str, header_line: int = 0) -> Iterat
 def _places(file: Path, header: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
     places = {}
     for column, headings in columns.items():
-        found = [i for i, cell in enumerate(header) if _heading(cell) in headings]
-        found = [i for i in found if _heading(header[i]) == column] or found
+        found = [i for i, cell in enumerate(header) if heading(cell) in headings]
+        found = [i for i in found if heading(header[i]) == column] or found
         if len(found) > 1:
             raise UserError(
                 f"In {printable(file)} both {header[found[0]]!r} and {header[found[1]]!r} could be "
@@ -98,5 +119,5 @@ def _places(file: Path, header: list[str], columns: Mapping[str, Sequence[str]])
     return places
 
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[\s_.-]", "", cell.casefold())
+def heading(cell: str) -> str:
+    return re.sub(r"[\s_.:-]", "", cell.casefold())

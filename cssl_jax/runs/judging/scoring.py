@@ -35,7 +35,7 @@ class Scorer(contextlib.AbstractContextManager):
         self.run, self.plan, self._loader, self._tasks = run, plan, loader, tasks
         self._closing = contextlib.ExitStack()
         self._start_hits: dict[tuple[str, int], np.ndarray] = {}  # By method and task.
-        self._check_numbers()
+        check_numbers(plan, [task["held_out"] for task in run.tasks])
         self.results = run.results()
         self.names: dict[str, str] = {m: self._open(m) for m in plan.evaluation.methods}
 
@@ -156,7 +156,9 @@ class Scorer(contextlib.AbstractContextManager):
                 "There are no labelled %s images, so nothing is scored. %s", evaluation.split, hint
             )
         shared = evaluation.scope == "shared"
-        fewest = 2 if evaluation.compare else 1 if evaluation.transfer else scenario.min_classes
+        fewest = 2
+        if self.plan.data.is_first_release and not evaluation.compare:
+            fewest = 1 if evaluation.transfer else scenario.min_classes
         if lone := {i for i in tested if len(pooled if shared else tasks[i][1]) < fewest}:
             log.warning(
                 "Task %s is not scored: a classifier would have only one class to choose from. See "
@@ -195,17 +197,6 @@ class Scorer(contextlib.AbstractContextManager):
             values["train_loss"] = score(task.train)["loss"]
         return values
 
-    def _check_numbers(self) -> None:
-        evaluation, count = self.plan.evaluation, len(self.run.tasks)
-        if max(evaluation.tasks, default=0) >= count:
-            raise UserError(
-                f"evaluation.tasks names task {max(evaluation.tasks)}, but the tasks are 0 to "
-                f"{count - 1}. Choose among those, or leave it empty for all."
-            )
-        source = evaluation.adapters_from
-        if source >= 0 and not any(source in stage for stage in self.run.stages):
-            raise UserError(f"evaluation.adapters_from is {source}. Name a task that is trained.")
-
     def _open(self, method: str) -> str:
         """An evaluation is named after its method, and after how it differs from the run's own."""
         evaluation = self.plan.evaluation
@@ -234,7 +225,7 @@ class Scorer(contextlib.AbstractContextManager):
         plan, loader = self.plan, self._loader
         data = dataclasses.replace(plan.data, image_size=plan.evaluation_size)
         if plan.evaluation.transfer:
-            data, dataset, tasks = _transfer_data(plan, data)
+            data, dataset, tasks = transfer_data(plan, data)
         elif loader:
             dataset, tasks = loader.dataset, list(self._tasks)
         else:
@@ -252,14 +243,29 @@ class Scorer(contextlib.AbstractContextManager):
         return Evaluator(plan.evaluation, views, loader, tasks, plan.seed, cache)
 
 
-def _transfer_data(plan: Plan, data: DataSettings) -> tuple[DataSettings, Dataset, list[Task]]:
+def check_numbers(plan: Plan, held_out: Sequence[bool]) -> None:
+    """Of the tasks that the evaluation names."""
+    evaluation, count = plan.evaluation, len(held_out)
+    if max(evaluation.tasks, default=0) >= count:
+        raise UserError(
+            f"evaluation.tasks names task {max(evaluation.tasks)}, but the tasks are 0 to "
+            f"{count - 1}. Choose among those, or leave it empty for all."
+        )
+    source = evaluation.adapters_from
+    if source >= 0 and not any(source in stage for stage in plan.stages(held_out)):
+        raise UserError(f"evaluation.adapters_from is {source}. Name a task that is trained.")
+
+
+def transfer_data(
+    plan: Plan, data: DataSettings, quietly: bool = False
+) -> tuple[DataSettings, Dataset, list[Task]]:
     """The other data set as a single task, prepared for the encoder as its own data were."""
     transfer = plan.evaluation.transfer
     data = data.for_other_images(transfer.name or "folder", transfer.path)
     if data.name in readers.TIGHTLY_CROPPED:
         data = dataclasses.replace(data, canvas_scale=1.0, test_crop=1.0)
     domains = [transfer.domain] if transfer.domain else []
-    dataset = readers.load(data, domains, key="evaluation.transfer.path")
+    dataset = readers.load(data, domains, key="evaluation.transfer.path", quietly=quietly)
     if not dataset.classes:
         raise UserError(
             f"evaluation.transfer.path needs labels to score with, but it names {dataset.origin}. "

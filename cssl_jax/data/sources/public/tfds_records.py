@@ -12,6 +12,7 @@ from cssl_jax.data.batch import Canvas, Frame
 from cssl_jax.data.dataset import Dataset, DataSettings, digest
 from cssl_jax.data.images import cache
 from cssl_jax.data.images.decode import decode
+from cssl_jax.data.images.pixels import Reading
 from cssl_jax.data.sources.listing import natural
 from cssl_jax.data.sources.public.tfds_prepare import SUBFOLDER
 from cssl_jax.errors import UserError, printable
@@ -83,4 +84,6 @@ class _Split:
     def read(self, index: int, size: Frame) -> Canvas:
         with self._lock:
             content = self._records[index]["image"]
-        return decode(content, size, f"{index} of TFDS's {self.name}")
+        return decode(
+            content, size, f"{index} of TFDS's {self.name}", Reading(is_first_release=True)
+        )

@@ -1,0 +1,195 @@
+"""From values of any depth, in any number of bands, to a picture of 8 bits."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+
+from cssl_jax.data.dataset import DataSettings
+from cssl_jax.errors import UserError, number_of, printable
+from cssl_jax.system.formats import READING_KEYS
+
+MAX_BANDS = 512
+MAX_BYTES = 1_000_000_000  # Of one image's values.
+_SAMPLED = 256  # The side of the grid of pixels that a range is estimated from.
+_USUAL_WHITES = (1, 255, *(2**bits - 1 for bits in range(10, 17)))
+
+
+class Remark(enum.IntFlag):
+    """What a user should be told about how an image was read."""
+
+    DEEP = enum.auto()
+    PAGES = enum.auto()
+    BAND_LEFT_OUT = enum.auto()
+    BAND_AS_ALPHA = enum.auto()
+    TOO_FEW_BANDS = enum.auto()
+    ON_BLACK = enum.auto()
+
+
+_WORDS = {
+    Remark.PAGES: "Of several pages or frames, only the first is read. In a TIFF, data.bands "
+    "chooses others",
+    Remark.BAND_LEFT_OUT: "A fourth band is left out, since it does not look like transparency. "
+    "data.bands=4,1,2 would show it as red, and data.bands=1,2,3,4 takes it for alpha",
+    Remark.BAND_AS_ALPHA: "A fourth band is taken for transparency, and the image laid on white. "
+    "If it is infrared or the like, pass --config.data.bands=1,2,3",
+    Remark.TOO_FEW_BANDS: "Plain images lack some of data.bands, and are read as they are",
+    Remark.ON_BLACK: "A white drawing on a transparent ground is laid on black",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How a data set's values become pixels.
+
+    Attributes:
+        bands: From 1: a grey one, or red, green and blue, and perhaps alpha. Empty for the file's.
+        range: The values of black and white in images of more than 8 bits. Empty for the type's.
+        is_first_release: Whether Pillow alone decides, as it does for the runs of that release.
+    """
+
+    bands: tuple[int, ...] = ()
+    range: tuple[float, ...] = ()
+    is_first_release: bool = False
+
+    @classmethod
+    def of(cls, data: DataSettings) -> Self:
+        return cls(data.bands, data.pixel_range, data.is_first_release)
+
+    def as_stored(self) -> dict[str, tuple]:
+        """In exports and files of features, where they are set."""
+        both = zip(READING_KEYS, (self.bands, self.range), strict=True)
+        return {key: values for key, values in both if values}
+
+
+class Extent(NamedTuple):
+    """Of one image's values. The first two leave out its thousandth at either end."""
+
+    low: float
+    high: float
+    highest: float
+
+
+@dataclasses.dataclass
+class Findings:
+    """Filled while an image is decoded. A survey measures it, and so needs no range."""
+
+    remarks: Remark = dataclasses.field(default_factory=lambda: Remark(0))
+    extent: Extent = dataclasses.field(default_factory=lambda: Extent(*[math.nan] * 3))
+    is_survey: bool = False
+
+
+def picture(
+    values: np.ndarray, reading: Reading, found: Findings, last_is_alpha: bool = False
+) -> Image.Image:
+    """From [height, width, band]. `last_is_alpha` is what the file says of a second or fourth."""
+    colours, alpha = _chosen(values, reading, found, last_is_alpha)
+    if colours.dtype == bool:
+        colours = colours * np.uint8(255)
+    elif colours.dtype != np.uint8:
+        found.remarks |= Remark.DEEP
+        found.extent = _extent(colours) if found.is_survey else found.extent
+        colours = scaled(colours, *(reading.range or _usual_range(colours.dtype, found)))
+    if alpha is not None:
+        colours = np.dstack([colours, scaled(alpha, 0, _opaque(alpha))])
+    return Image.fromarray(colours[..., 0] if colours.shape[-1] == 1 else colours)
+
+
+def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """uint8. What is not a number is black."""
+    shown = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
+    return (
+        np.nan_to_num(shown, copy=False).clip(0, 255, out=shown).round(out=shown).astype(np.uint8)
+    )
+
+
+def estimate(extents: np.ndarray, whole_bits: bool = False) -> tuple[float, ...]:
+    """One range from each image's `Extent`, which a few hot pixels or odd images do not spoil."""
+    if not len(extents := extents[np.isfinite(extents).all(axis=1)]):
+        return ()
+    low = float(np.quantile(extents[:, 0], 0.01, method="lower"))
+    high, highest = float(np.quantile(extents[:, 1], 0.99, method="higher")), extents[:, 2].max()
+    if 0 <= low <= 0.8 * high or low == high > 0:  # Otherwise the values lie far from zero.
+        low = 0.0
+    high = float(highest) if highest - low <= 1.25 * (high - low) or high == low else high
+    # A sensor's own white, where it is near, since later images may reach it.
+    nearness = 0 if whole_bits or high > 2**14 else 0.8  # An ordinary photo of 16 bits may be dark.
+    whites = [w for w in _USUAL_WHITES if (w != 32767 or high > 0.95 * w) and not low]
+    high = next((w for w in whites if nearness * w <= high <= w), high)
+    return float(f"{low:.7g}"), float(f"{high if high > low else low + abs(low) + 1:.7g}")
+
+
+def told(remarks: np.ndarray, name: Callable[[int], str]) -> list[str]:
+    """A sentence for each kind among the images' `remarks`."""
+    found = {words: np.flatnonzero(remarks & kind) for kind, words in _WORDS.items()}
+    return [
+        f"{words} ({number_of(len(own), 'image')}, such as {printable(name(own[0]))})."
+        for words, own in found.items()
+        if len(own)
+    ]
+
+
+def check_size(bands: int, size: int) -> None:
+    if bands > MAX_BANDS or size > MAX_BYTES:
+        raise UserError(
+            f"has {bands:,} bands in {size:,} bytes, and the limits are {MAX_BANDS} and "
+            f"{MAX_BYTES:,}. Cut it into tiles, or keep only some bands."
+        )
+
+
+def _chosen(
+    values: np.ndarray, reading: Reading, found: Findings, last_is_alpha: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The colours, and any alpha."""
+    count, bands = values.shape[-1], [band - 1 for band in reading.bands]
+    if bands and max(bands) < count:
+        return values[..., bands[:3]], values[..., bands[3]] if bands[3:] else None
+    if count > 4 or (count == 2 and not last_is_alpha):
+        raise UserError(
+            f"has {count} bands. Choose those for red, green and blue, from 1 to {count}, or one "
+            "for grey, as in --config.data.bands=4,3,2 for Sentinel-2."
+        )
+    if bands:
+        found.remarks |= Remark.TOO_FEW_BANDS
+    if count in (1, 3):
+        return values, None
+    is_alpha = count == 2 or (last_is_alpha and is_like_alpha(values))
+    if count == 4 and not (is_alpha and values[..., 3].min() == _opaque(values)):
+        found.remarks |= Remark.BAND_AS_ALPHA if is_alpha else Remark.BAND_LEFT_OUT
+    return values[..., :-1], values[..., -1] if is_alpha else None
+
+
+def is_like_alpha(values: np.ndarray) -> bool:
+    """Whether the fourth band is mostly clear or opaque, or holds all of a drawing.
+
+    Writers tag any fourth band as alpha, but infrared is neither.
+    """
+    is_opaque, is_clear = values[..., 3] == _opaque(values), values[..., 3] == 0
+    is_mask = is_opaque.any() and np.mean(is_opaque | is_clear) >= 0.5
+    return bool(is_mask or not np.ptp(values[..., :3], axis=(0, 1)).any())
+
+
+def _opaque(band: np.ndarray) -> float:
+    return np.iinfo(band.dtype).max if band.dtype.kind in "iu" else 1
+
+
+def _usual_range(dtype: np.dtype, found: Findings) -> tuple[float, float]:
+    if not found.is_survey and (dtype.kind, dtype.itemsize) != ("u", 2):
+        raise UserError(
+            f"has {dtype.name} values, and the range of its pixels is unknown. Train with "
+            "--config.data.pixel_range=BLACK,WHITE, or save it with 8 or 16 unsigned bits."
+        )
+    return 0, 65535
+
+
+def _extent(colours: np.ndarray) -> Extent:
+    rows, columns = (max(1, side // _SAMPLED) for side in colours.shape[:2])
+    sample = colours[::rows, ::columns]
+    if not len(sample := sample[np.isfinite(sample)].astype(float)):
+        return Extent(*[math.nan] * 3)
+    low, high = np.quantile(sample, [0.001, 0.999])
+    return Extent(low, high, sample.max())

@@ -1,0 +1,215 @@
+"""More than 8 bits, more than three bands, and the formats of phones and scanners."""
+
+import json
+import sys
+
+import imagecodecs
+import numpy as np
+import pillow_heif
+import pydicom
+import pytest
+import tifffile
+import tiny
+from pictures import read, told
+from PIL import Image
+
+import cssl_jax
+from cssl_jax.data.images import pixels
+from cssl_jax.errors import UserError
+
+SMALL = np.random.default_rng(0).integers(0, 256, (3, 3, 3), np.uint8)
+BRIGHT = np.array(Image.fromarray(SMALL).resize((40, 40)))
+BRIGHT[:4, :4], BRIGHT[-4:, -4:] = 0, 255
+PICTURES = [BRIGHT, BRIGHT // 4]  # A range for each image would make the two alike.
+
+
+def deep(picture, white, dtype=np.uint16):
+    values = picture * (white / 255)
+    return (values if np.dtype(dtype).kind == "f" else values.round()).astype(dtype)
+
+
+def with_bands(picture, count, white=3000):
+    values = np.full((*picture.shape[:2], count), 9000, np.uint16)
+    values[..., [3, 2, 1]] = deep(picture, white)
+    return values
+
+
+def dicom(file, values, kind="MONOCHROME2", bits=12, **tags):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(values, kind, bits)
+    scan.update(tags)
+    scan.save_as(file, enforce_file_format=True)
+
+
+def tiff(values, **options):
+    return lambda file, picture: tifffile.imwrite(file, values(picture), **options)
+
+
+def planes(values):
+    return np.moveaxis(values, -1, 0)
+
+
+def infrared(picture):
+    return np.dstack([picture, 20 + BRIGHT[::-1, :, 0] // 2])
+
+
+RED_GREEN_BLUE = {"bands": (4, 3, 2)}
+# How a picture is saved, and the settings. Those of one band get its green.
+COLOUR = {
+    "12-bit PNG": (lambda f, p: f.write_bytes(imagecodecs.png_encode(deep(p, 4095))), {}),
+    "planar": (tiff(lambda p: planes(deep(p, 65535)), photometric="rgb", planarconfig=2), {}),
+    "planar, 8 bits": (tiff(planes, photometric="rgb", planarconfig=2), {}),
+    "LZW tiles": (tiff(lambda p: deep(p, 1023), compression="lzw", tile=(16, 16)), {}),
+    "floats": (tiff(lambda p: deep(p, 1, np.float32), photometric="rgb"), {}),
+    "turned": (tiff(lambda p: np.rot90(deep(p, 4095)), extratags=[(274, 3, 1, 6)]), {}),
+    "infrared": (tiff(infrared, photometric="rgb"), {}),
+    "deep infrared": (tiff(lambda p: deep(infrared(p), 2047), photometric="rgb"), {}),
+    "infrared PNG": (
+        lambda f, p: Image.fromarray(infrared(p)).save(f, "PNG"),
+        {"bands": (1, 2, 3)},
+    ),
+    "13 bands": (tiff(lambda p: with_bands(p, 13), photometric=1, planarconfig=1), RED_GREEN_BLUE),
+    "13 planes": (
+        tiff(lambda p: planes(with_bands(p, 13)), planarconfig=2, photometric=1),
+        RED_GREEN_BLUE,
+    ),
+    "bands as rows": (tiff(lambda p: with_bands(p, 6)), RED_GREEN_BLUE),
+    "bands as pages": (tiff(lambda p: planes(with_bands(p, 5)), imagej=True), RED_GREEN_BLUE),
+    "a stated range": (tiff(lambda p: deep(p, 100) + 500), {"pixel_range": (500, 600)}),
+    "colour DICOM": (lambda f, p: dicom(f, p, "RGB", 8), {}),
+}
+GREY = {
+    "12-bit grey": (lambda f, p: Image.fromarray(deep(p, 4095)).save(f, "PNG"), {}),
+    "14-bit PGM": (lambda f, p: Image.fromarray(deep(p, 16383)).save(f, "PPM"), {}),
+    "signed": (tiff(lambda p: deep(p, 2000, np.int16) - np.int16(1000)), {}),
+    "kelvins": (tiff(lambda p: deep(p, 40, np.float32) + 280), {}),
+    "no data": (
+        tiff(
+            lambda p: np.where(p, deep(p, 1, np.float32), -9999),
+            extratags=[(42113, "s", 0, "-9999")],
+        ),
+        {},
+    ),
+    "pages": (tiff(lambda p: np.stack([p, 255 - p]), photometric=1), {}),
+    "a window": (
+        lambda f, p: dicom(f, deep(p, 999) + 500, WindowCenter=1000, WindowWidth=1000),
+        {},
+    ),
+    "CT": (
+        lambda f, p: dicom(
+            f,
+            deep(p, 400) + 864,
+            RescaleSlope=1,
+            RescaleIntercept=-1024,
+            WindowCenter=[40, 0],
+            WindowWidth=[400, 9],
+        ),
+        {},
+    ),
+    "white at 0": (lambda f, p: dicom(f, 4095 - deep(p, 4095), "MONOCHROME1"), {}),
+    "only alpha": (lambda f, p: Image.fromarray(np.dstack([p * 0 + 255, p])).save(f, "PNG"), {}),
+}
+
+
+@pytest.mark.parametrize("name", COLOUR | GREY)
+def test_the_pictures_come_out_as_they_went_in(name, tmp_path):
+    save, settings = (COLOUR | GREY)[name]
+    pictures = PICTURES if name in COLOUR else [picture[..., 1] for picture in PICTURES]
+    for i, picture in enumerate(pictures):
+        save(tmp_path / f"{i}.tif", picture)
+    data = read(tmp_path, **settings)
+    assert not data.faults
+    for i, picture in enumerate(pictures):
+        expected = np.broadcast_to(np.atleast_3d(picture), (40, 40, 3))
+        np.testing.assert_allclose(data.read(i, 40).pixels.astype(int), expected, atol=2)
+    words = {
+        "infrared": "A fourth band is left out",
+        "pages": "only the first",
+        "floats": "1 is white",
+    }
+    assert words.get(name, "") in told(data)
+
+
+def test_hot_pixels_and_an_odd_image_do_not_set_the_range():
+    extents = np.array([[3, 3900, 65535]] * 200 + [[0, 60000, 60000]], float)
+    assert pixels.estimate(extents) == (0, 4095)
+
+
+def test_a_scan_needs_no_extension_and_a_phones_photo_may_have_any(tmp_path, monkeypatch):
+    dicom(tmp_path / "IM000001", BRIGHT, "RGB", 8)
+    pillow_heif.from_pillow(Image.fromarray(BRIGHT)).save(
+        tmp_path / "a.jpg", quality=-1, chroma=444
+    )
+    (tmp_path / "b.HEIC").write_bytes((tmp_path / "a.jpg").read_bytes())
+    with monkeypatch.context() as patch:
+        for module in "pillow_heif", "pydicom.pixels":
+            patch.setitem(sys.modules, module, None)
+        faults = "\n".join(read(tmp_path).faults)
+    assert faults.count("is HEIC, which needs an extra: pip install 'cssl-jax[heif]'") == 2
+    assert "cssl-jax[dicom]" in faults and "Repair" not in faults
+    data = read(tmp_path)
+    for i in range(3):
+        np.testing.assert_allclose(data.read(i, 40).pixels.astype(int), BRIGHT, atol=3)
+
+
+def test_too_many_bands_are_refused_from_the_header(tmp_path):
+    options = {"dtype": "uint16", "photometric": 1, "planarconfig": 1}
+    tifffile.imwrite(tmp_path / "a.tif", shape=(8, 8, 13), **options)
+    tifffile.imwrite(tmp_path / "b.tif", shape=(8, 8, 513), **options)
+    tifffile.imwrite(tmp_path / "c.tif", shape=(7000, 7000, 13), **options)  # A sparse file.
+    few, many, large = read(tmp_path).faults
+    assert "has 13 bands" in few and "data.bands=4,3,2" in few
+    assert "has 513 bands" in many and "1,274,000,000 bytes" in large
+
+
+def write_twins(root, white=3000):
+    for name in "deep", "plain":
+        (root / name).mkdir()
+    for i in range(8):
+        picture = np.roll(BRIGHT, i, axis=0) // (1 + i)
+        tifffile.imwrite(
+            root / f"deep/{i}.tif", with_bands(picture, 5, white), photometric=1, planarconfig=1
+        )
+        Image.fromarray(picture).save(root / f"plain/{i}.png")
+
+
+def test_a_run_keeps_its_range_for_embed_and_for_later_starts(command, tmp_path):
+    write_twins(tmp_path)
+    changes = {"data.bands": "4,3,2", "scenario.num_tasks": 1}
+    flags = tiny.flags(tmp_path / "deep", run := tmp_path / "run", changes=changes)
+    assert "3000 is white" in command(*flags)
+    assert json.loads((run / "config.json").read_text())["config"]["data"]["pixel_range"] == [
+        0,
+        3000,
+    ]
+    assert "has finished" in command(*flags)
+    command("embed", run, tmp_path / "deep/7.tif", f"--out={tmp_path / 'dark.npz'}")
+    encoder = cssl_jax.load_encoder(run)
+    twin = encoder([tmp_path / "plain/7.png"])
+    np.testing.assert_array_equal(np.load(tmp_path / "dark.npz")["features"], twin)
+    np.testing.assert_array_equal(encoder([tifffile.imread(tmp_path / "deep/7.tif")]), twin)
+    with pytest.raises(UserError, match=r"data\.pixel_range"):
+        cssl_jax.run(
+            tiny.config(
+                changes=changes | {"data.path": tmp_path / "deep", "data.pixel_range": "0,9"}
+            ),
+            run,
+        )
+
+
+@pytest.mark.torch
+def test_an_export_scales_as_embed_does(command, tmp_path):
+    import torch
+
+    write_twins(tmp_path)
+    changes = {"data.bands": "4,3,2", "train.epochs": 0}
+    command(*tiny.flags(tmp_path / "deep", tmp_path / "run", changes=changes))
+    printed = command("export", tmp_path / "run", f"--out={tmp_path / 'a.safetensors'}")
+    exec(printed, defined := {})
+    Image.fromarray(deep(BRIGHT[..., 0], 2000)).save(tmp_path / "grey.png")
+    images = [tifffile.imread(tmp_path / "deep/1.tif"), Image.open(tmp_path / "grey.png")]
+    with torch.no_grad():
+        theirs = defined["model"](torch.stack([*map(defined["preprocess"], images)]))
+    ours = cssl_jax.load_encoder(tmp_path / "run")([tmp_path / "deep/1.tif", tmp_path / "grey.png"])
+    np.testing.assert_allclose(theirs, ours, atol=1e-4)

@@ -1,0 +1,115 @@
+"""Parquet and WebDataset shards, read in place."""
+
+import io
+import json
+import sys
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pictures import numbered, read, write
+from PIL import Image
+
+from cssl_jax.data import DataSettings, Loader
+from cssl_jax.data.sources import loose_images, parquet
+from cssl_jax.data.sources.deliveries import Past
+from cssl_jax.errors import UserError
+
+
+def png(grey):
+    Image.new("L", (4, 4), grey).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
+
+
+def write_parquet(file, greys):
+    features = {"image": {"_type": "Image"}, "kind": {"_type": "ClassLabel", "names": ["a", "b"]}}
+    columns = {
+        "mask": [{"bytes": png(255), "path": None} for _ in greys],
+        "image": [{"bytes": png(grey), "path": None} for grey in greys],
+        "kind": [grey % 2 for grey in greys],
+    }
+    about = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(
+        pa.table(columns, metadata=about), file.with_suffix(".parquet"), row_group_size=7
+    )
+
+
+def write_plain_parquet(file, greys):
+    columns = {"label": ["ab"[grey % 2] for grey in greys], "jpg": [*map(png, greys)]}
+    pq.write_table(pa.table(columns), file.with_suffix(".parquet"))
+
+
+def write_tar(file, greys, label=("cls", "{}")):
+    with tarfile.open(file.with_suffix(".tar"), "w") as archive:
+        for grey in greys:
+            own = label[1].format("ab"[grey % 2]).encode()
+            for ending, content in (label[0], own), ("mask.png", png(255)), ("png", png(grey)):
+                member = tarfile.TarInfo(f"./v1.0/{grey:03}.{ending}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+
+
+def write_tar_with_json(file, greys):
+    write_tar(file, greys, ("json", '{{"label": "{}", "size": [4, 4]}}'))
+
+
+WRITERS = [write_parquet, write_plain_parquet, write_tar, write_tar_with_json]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_each_image_has_its_label_and_split_in_any_order_of_reading(writer, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_ROWS", 2)
+    monkeypatch.setattr(parquet, "_KEPT", 2)
+    (tmp_path / "test").mkdir()
+    for name, greys in ("test/0", range(9)), ("train-0", range(9, 40)), ("train-1", range(40, 50)):
+        writer(tmp_path / name, greys)
+    data, order = read(tmp_path), np.random.default_rng(0).permutation(50)
+    assert data.classes == ("a", "b")
+    assert [data.read(i, 4).pixels[0, 0, 0] for i in order] == order.tolist()
+    assert data.labels.tolist() == [0, 1] * 25
+    assert data.is_test.tolist() == [True] * 9 + [False] * 41
+    with Loader(data, DataSettings(image_size=4, canvas_scale=1)) as loader:
+        np.testing.assert_array_equal(loader.batch(order).canvases[:, 0, 0, 0], order)
+    packed = loose_images.find(tmp_path, DataSettings(), [])
+    assert [each.content() for each in packed] == [*map(png, range(50))]
+
+
+@pytest.mark.parametrize("writer", [write_parquet, write_tar])
+def test_a_streams_task_or_the_path_may_be_a_shard(writer, tmp_path):
+    for day in 0, 1:
+        (tmp_path / f"day{day}").mkdir()
+        writer(tmp_path / f"day{day}/part-0", range(10 * day, 10 * day + 10))
+    data = read(tmp_path, Past())
+    assert (data.domain_names, data.is_test.sum()) == (("day0", "day1"), 4)
+    assert [data.read(i, 4).pixels[0, 0, 0] for i in range(20)] == [*range(20)]
+    assert len(read(next((tmp_path / "day1").iterdir())).labels) == 10
+
+
+@pytest.mark.parametrize("writer", [write_parquet, write_tar])
+def test_a_cut_shard_is_named(writer, tmp_path):
+    writer(tmp_path / "train-0", range(20))
+    [file] = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:2600])
+    with pytest.raises(UserError, match=r"Cannot read .*train-0.*opy it again"):
+        read(tmp_path)
+
+
+def test_shards_beside_images_need_a_choice_and_an_archive_does_not(tmp_path):
+    write_tar(write(tmp_path, *numbered("a", "b")) / "photos", range(4))
+    assert "Not read: photos.tar." in read(tmp_path).notes
+    write_parquet(tmp_path / "train", range(4))
+    with pytest.raises(UserError, match=r"layout=parquet or --config\.data\.layout=folders"):
+        read(tmp_path)
+    assert [len(read(tmp_path, layout=each).labels) for each in ("parquet", "folders")] == [4, 10]
+
+
+def test_parquets_limit_and_extra_are_named(tmp_path, monkeypatch):
+    write_parquet(tmp_path / "train", range(20))
+    monkeypatch.setattr(parquet, "MAX_ROW_GROUP_BYTES", 100)
+    with pytest.raises(UserError, match="a row group of more than 100 bytes"):
+        read(tmp_path)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(UserError, match=r"is Parquet, .*cssl-jax\[parquet\]"):
+        read(tmp_path)

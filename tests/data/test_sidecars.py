@@ -1,0 +1,176 @@
+"""Labels and splits in tables and lists beside the images."""
+
+import json
+
+import pytest
+from pictures import listed, numbered, read, told, write
+
+from cssl_jax.errors import UserError
+
+
+def lines(*rows):
+    return "\n".join(json.dumps(row) if isinstance(row, dict) else row for row in rows)
+
+
+# The images, the other files, and each used image as PATH=CLASS, with ! for a test image.
+CASES = {
+    "roboflow": (
+        "train/a train/b train/c valid/d",
+        {
+            "train/_classes.csv": "filename, cat, dog\na.png, 1, 0\nb.png, 0, 1\nc.png, 1, 1",
+            "valid/_classes.csv": "filename, cat, dog\nd.png, 0, 1",
+        },
+        "train/c= train/a=cat train/b=dog valid/d=dog!",
+    ),
+    "imagefolder": (
+        "train/0 train/1 test/0",
+        {
+            "train/metadata.jsonl": lines(*({"file_name": f"{i}.png", "label": i} for i in (0, 1))),
+            "test/metadata.jsonl": lines({"file_name": "0.png", "label": 1, "text": "A dog."}),
+        },
+        "train/0=0 train/1=1 test/0=1!",
+    ),
+    "kaggle": (
+        "train/007 train/008 test/007",
+        {"labels.csv": "id,breed\n7,pug\n8,akita", "sample_submission.csv": "id,breed\n007,x"},
+        "train/008=akita train/007=pug",
+    ),
+    "a column of its own name": (
+        "i/a i/b i/c i/d",
+        {"m.tsv": "image_id\thas_cactus\tset\na\t0\ttrain\nb\t1\ttrain\nc\t1\tval\nd\t1\ttrain"},
+        "i/a=0 i/b=1 i/d=1 i/c=1!",
+    ),
+    "withheld": (
+        "a b c",
+        {"list.csv": "path,label,split\na.png,0,train\nb.png,1,train\nc.png,-1,test"},
+        "a=0 b=1",
+    ),
+    "minus one as a class": ("a b", {"m.csv": "path,label\na.png,-1\nb.png,1"}, "b=1 a=-1"),
+    "boxes": (
+        "train/a test/b",
+        {"train/_annotations.csv": "filename,class,xmin\na.png,cat,1\na.png,dog,2"},
+        "train/a=",
+    ),
+    "lists": (
+        "cat/0 cat/1 dog/0 dog/1",
+        {"train.txt": "cat/0.png 0\r\ndog/0.png 1\r\n", "test.txt": ".\\dog\\1.png 1"},
+        "cat/0=cat dog/0=dog dog/1=dog!",
+    ),
+    "food-101": (
+        "images/pho/1 images/pho/2 images/pie/3",
+        {"meta/train.txt": "pho/1\npie/3", "meta/test.txt": "pho/2"},
+        "images/pho/1=pho images/pie/3=pie images/pho/2=pho!",
+    ),
+    "only a list of tests": (
+        "cat/0 cat/1 dog/0",
+        {"test.txt": "/home/them/data/cat/1.png"},
+        "cat/0=cat dog/0=dog cat/1=cat!",
+    ),
+    "voc": (
+        "JPEGImages/1 JPEGImages/2 JPEGImages/3 SegmentationClass/1",
+        {
+            f"ImageSets/Main/{n}.txt": t
+            for n, t in [("train", "1"), ("val", "2"), ("trainval", "1\n2")]
+        },
+        "JPEGImages/1=",
+    ),
+    "folds": (
+        "a/1 a/2 b/1 b/2",
+        {
+            "train1.txt": "a/1\nb/1",
+            "test1.txt": "a/2\nb/2",
+            "train2.txt": "a/2\nb/2",
+            "test2.txt": "a/1\nb/1",
+        },
+        "a/1=a b/1=b a/2=a! b/2=b!",
+    ),
+    "tiny imagenet": (
+        "train/n1/images/a train/n2/images/b val/images/c test/images/d",
+        {"val/val_annotations.txt": "c.png\tn2\t0\t0\t31\t31", "train/n1/n1_boxes.txt": "a.png\t0"},
+        "train/n1/images/a=n1 train/n2/images/b=n2 val/images/c=n2!",
+    ),
+    "cub": (
+        "images/a/1 images/a/2 images/b/3",
+        {"images.txt": "1 a/1.png\n2 a/2.png\n3 b/3.png", "train_test_split.txt": "1 0\n2 1\n3 1"},
+        "images/a/2=a images/b/3=b images/a/1=a!",
+    ),
+    "a table and lists": (
+        "a b c",
+        {
+            "labels.csv": "file,class\na.png,x\nb.png,y\nc.png,x",
+            "train.txt": "a\nb",
+            "val.txt": "c",
+        },
+        "a=x b=y c=x!",
+    ),
+    "captions": (
+        "a/1 b/2",
+        {"metadata.csv": "file_name,text\na/1.png,A\nb/2.png,A"},
+        "a/1=a b/2=b",
+    ),
+}
+
+
+def make(root, images, files):
+    write(root, *(f"{name}.png" for name in images.split()))
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_lies_beside_the_images_is_used(case, tmp_path):
+    images, files, expected = CASES[case]
+    found = listed(read(make(tmp_path, images, files)), tmp_path)
+    words = [f"{path[:-4]}={label or ''}{'!' * (split == 'test')}" for path, label, split in found]
+    assert words == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("images", "files", "layouts"),
+    [
+        (
+            "cat/1 dog/2",
+            {"m.csv": "path,label\ncat/1.png,dog\ndog/2.png,cat"},
+            ("tables", "folders"),
+        ),
+        ("cat/1 dog/2", {"train.txt": "cat/1.png 0\ndog/2.png 0"}, ("lists", "folders")),
+        (
+            "1 2",
+            {"m.csv": "path,split\n1.png,train\n2.png,val", "train.txt": "2"},
+            ("lists", "tables"),
+        ),
+    ],
+)
+def test_two_layouts_that_disagree_are_named_and_either_can_be_chosen(
+    images, files, layouts, tmp_path
+):
+    with pytest.raises(UserError, match="layout={} or --config.data.layout={}".format(*layouts)):
+        read(make(tmp_path, images, files))
+    first, second = (read(tmp_path, layout=layout) for layout in layouts)
+    assert (first.layout, second.layout) == layouts
+    assert listed(first, tmp_path) != listed(second, tmp_path)
+
+
+def test_what_is_not_read_or_not_there_is_told(tmp_path):
+    files = {
+        "m.csv": "path,label,age\n1.png,a,3\n2.png,b,4\n9.png,b,5",
+        "prices.csv": "id,usd\nx,1",
+    }
+    notes = told(read(make(tmp_path, "1 2", files | {f"{i}.xyz": "" for i in range(5)})))
+    for words in (
+        "are not read: age",
+        "not there (1): 9.png",
+        "5 .xyz files such as 0.xyz, prices.csv",
+    ):
+        assert words in notes
+
+
+def test_a_patient_stays_on_one_side_though_in_two_classes(tmp_path):
+    names = numbered("x", count=40)
+    rows = [f"{name},{'ab'[i % 2]},p{i // 4}" for i, name in enumerate(names)]
+    (write(tmp_path, *names) / "m.csv").write_text(lines("path,label,group", *rows))
+    for path in tmp_path, tmp_path / "m.csv":
+        held = [int(row[0][2:-4]) // 4 for row in listed(read(path), tmp_path) if row[2] == "test"]
+        assert (len(held), len(set(held))) == (8, 2)
