@@ -60,6 +60,8 @@ COLOUR = {
     "12-bit PNG": (lambda f, p: f.write_bytes(imagecodecs.png_encode(deep(p, 4095))), {}),
     "planar": (tiff(lambda p: planes(deep(p, 65535)), photometric="rgb", planarconfig=2), {}),
     "planar, 8 bits": (tiff(planes, photometric="rgb", planarconfig=2), {}),
+    "three bands of grey": (tiff(lambda p: p, photometric=1, planarconfig=1), {}),
+    "JPEG 2000 in a TIFF": (tiff(lambda p: p, compression="jpeg2000"), {}),
     "LZW tiles": (tiff(lambda p: deep(p, 1023), compression="lzw", tile=(16, 16)), {}),
     "floats": (tiff(lambda p: deep(p, 1, np.float32), photometric="rgb"), {}),
     "turned": (tiff(lambda p: np.rot90(deep(p, 4095)), extratags=[(274, 3, 1, 6)]), {}),
@@ -213,3 +215,26 @@ def test_an_export_scales_as_embed_does(command, tmp_path):
         theirs = defined["model"](torch.stack([*map(defined["preprocess"], images)]))
     ours = cssl_jax.load_encoder(tmp_path / "run")([tmp_path / "deep/1.tif", tmp_path / "grey.png"])
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap", "tags"),
+    [
+        (np.uint16, 65535, [(42113, "s", 0, "65535")]),
+        (np.int16, -9999, []),
+        (np.float32, -3e38, []),
+    ],
+)
+def test_gaps_are_black_and_do_not_stretch_the_range(dtype, gap, tags, tmp_path):
+    values = deep(BRIGHT[..., 1], 4095, dtype)
+    values[:8] = gap
+    tifffile.imwrite(tmp_path / "0.tif", values, extratags=tags)
+    shown = read(tmp_path).read(0, np.asarray).pixels[..., 1]
+    assert not shown[:8].any()
+    np.testing.assert_array_equal(shown[8:], BRIGHT[8:, :, 1])
+
+
+def test_a_page_of_another_size_is_no_band(tmp_path):
+    for side in 4, 40:
+        tifffile.imwrite(tmp_path / "0.tif", np.zeros((side, side), np.uint16), append=True)
+    assert "pages of different sizes" in read(tmp_path, bands=(2,)).faults[0]

@@ -8,7 +8,7 @@ from typing import IO, Any
 import imagecodecs
 import numpy as np
 import tifffile
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from cssl_jax.data.images import pixels
 from cssl_jax.data.images.pixels import Findings, Reading, Remark
@@ -21,7 +21,7 @@ HEAD = 132  # The bytes that tell a format.
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By colour type. Pillow keeps all the bits of plain grey.
-_MOST_LAST_BANDS = 32
+_MANY_BANDS = 33
 
 
 def read(stream: IO[bytes], reading: Reading, found: Findings) -> Image.Image | None:
@@ -61,39 +61,66 @@ def extra(module: str, kind: str, name: str) -> ModuleType:
 
 def _tiff(stream: IO[bytes], reading: Reading, found: Findings) -> Image.Image | None:
     with tifffile.TiffFile(stream) as file:
-        page, kinds = file.pages.first, tifffile.PHOTOMETRIC
+        page = file.pages.first
         check_sides(page.imagewidth, page.imagelength)
         pixels.check_size(page.samplesperpixel, page.nbytes)
-        is_plain = page.bitspersample <= 8 and page.samplesperpixel in (1, 3) and not reading.bands
-        # From an array [height, width, band], tifffile writes each row as a page of its own.
-        shape = (file.shaped_metadata or [{}])[0].get("shape", ())
-        is_rows = len(shape) == 3 and page.ndim == 2 and 1 < shape[2] <= _MOST_LAST_BANDS
-        if is_rows := is_rows and shape[2] < min(shape[:2]):
-            check_sides(*shape[:2])
-            pixels.check_size(shape[2], page.nbytes * shape[0])
+        if _has_a_page_for_each_row(file):
             values = file.asarray()
         elif page.samplesperpixel == 1 and reading.bands and file.pages.is_multipage:
-            pixels.check_size(len(reading.bands), page.nbytes * len(reading.bands))
-            if max(reading.bands) > len(file.pages):
-                raise UserError(f"has only {len(file.pages)} pages. Choose data.bands among them.")
-            values = np.dstack([file.pages[band - 1].asarray() for band in reading.bands])
+            values = _pages(file, reading.bands)
             reading = Reading(tuple(range(1, len(reading.bands) + 1)), reading.range)
         else:
             if file.pages.is_multipage and not file.pages[1].aspage().is_reduced:
                 found.remarks |= Remark.PAGES
-            is_rgb = page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB)
-            if not is_rgb or (is_plain and page.sampleformat == 1 and "S" not in page.axes[:1]):
+            if _is_for_pillow(page, reading):
                 return None
             values = np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1)
             values = values.reshape(*values.shape[:2], -1)
-        if "GDAL_NODATA" in page.tags and values.dtype.kind != "u":
-            values = np.where(values == page.nodata, np.float32("nan"), values)
+        if "GDAL_NODATA" in page.tags and values.dtype != np.uint8:
+            black = 0 if values.dtype.kind == "u" else np.float32("nan")
+            values = np.where(values == page.nodata, black, values)
         image = pixels.picture(values, reading, found, bool({1, 2} & {*page.extrasamples}))
-        if page.photometric == kinds.MINISWHITE and image.mode == "L":
+        if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and image.mode == "L":
             image = image.point(lambda value: 255 - value)
         image.info["icc_profile"] = page.iccprofile
         image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
         return image
+
+
+def _has_a_page_for_each_row(file: tifffile.TiffFile) -> bool:
+    """So tifffile writes an array [height, width, band]. The whole must be within the limits."""
+    page, shape = file.pages.first, (file.shaped_metadata or [{}])[0].get("shape", ())
+    if len(shape) != 3 or page.ndim != 2 or not 1 < shape[2] < min(*shape[:2], _MANY_BANDS):
+        return False
+    check_sides(*shape[:2])
+    pixels.check_size(shape[2], page.nbytes * shape[0])
+    return True
+
+
+def _pages(file: tifffile.TiffFile, bands: tuple[int, ...]) -> np.ndarray:
+    if max(bands) > len(file.pages):
+        raise UserError(f"has only {len(file.pages)} pages. Choose data.bands among them.")
+    pages = [file.pages[band - 1].aspage() for band in bands]
+    if any(page.shape != file.pages.first.shape for page in pages):
+        raise UserError("has pages of different sizes, which are no bands. Leave out data.bands.")
+    pixels.check_size(len(pages), sum(page.nbytes for page in pages))
+    return np.dstack([page.asarray() for page in pages])
+
+
+def _is_for_pillow(page: tifffile.TiffPage, reading: Reading) -> bool:
+    """Palettes, CMYK and the like, and plain grey or RGB in a compression that Pillow knows."""
+    kinds = tifffile.PHOTOMETRIC
+    bands = {kinds.MINISBLACK: 1, kinds.MINISWHITE: 1, kinds.RGB: 3}
+    if page.photometric not in bands:
+        return True
+    return (
+        not reading.bands
+        and page.samplesperpixel == bands[kinds(page.photometric)]
+        and page.bitspersample <= 8
+        and page.sampleformat == tifffile.SAMPLEFORMAT.UINT
+        and not page.axes.startswith("S")  # Planar.
+        and page.compression in TiffImagePlugin.COMPRESSION_INFO
+    )
 
 
 def _deep_png(stream: IO[bytes], channels: int, reading: Reading, found: Findings) -> Image.Image:

@@ -16,6 +16,7 @@ from cssl_jax.system.formats import READING_KEYS
 MAX_BANDS = 512
 MAX_BYTES = 1_000_000_000  # Of one image's values.
 _SAMPLED = 256  # The side of the grid of pixels that a range is estimated from.
+_NO_DATA = (-9999, -32768)  # Like the lowest float, these mark gaps, often without a tag.
 _USUAL_WHITES = (1, 255, *(2**bits - 1 for bits in range(10, 17)))
 
 
@@ -101,10 +102,10 @@ def picture(
 
 def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
     """uint8. What is not a number is black."""
-    shown = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
-    return (
-        np.nan_to_num(shown, copy=False).clip(0, 255, out=shown).round(out=shown).astype(np.uint8)
-    )
+    with np.errstate(over="ignore"):
+        shown = (values.astype(np.float32) - np.float32(low)) * np.float32(255 / (high - low))
+    np.nan_to_num(shown, copy=False)
+    return shown.clip(0, 255, out=shown).round(out=shown).astype(np.uint8)
 
 
 def estimate(extents: np.ndarray, whole_bits: bool = False) -> tuple[float, ...]:
@@ -188,8 +189,8 @@ def _usual_range(dtype: np.dtype, found: Findings) -> tuple[float, float]:
 
 def _extent(colours: np.ndarray) -> Extent:
     rows, columns = (max(1, side // _SAMPLED) for side in colours.shape[:2])
-    sample = colours[::rows, ::columns]
-    if not len(sample := sample[np.isfinite(sample)].astype(float)):
+    sample = colours[::rows, ::columns].astype(float)
+    if not len(sample := sample[(abs(sample) < 1e30) & ~np.isin(sample, _NO_DATA)]):
         return Extent(*[math.nan] * 3)
     low, high = np.quantile(sample, [0.001, 0.999])
     return Extent(low, high, sample.max())
