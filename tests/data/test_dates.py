@@ -4,13 +4,13 @@ import pytest
 from pictures import numbered, read, told, write
 
 from cssl_jax.data import DataSettings
-from cssl_jax.data.sources import dates
+from cssl_jax.data.sources import task_order
 from cssl_jax.data.sources.deliveries import Past
 from cssl_jax.errors import UserError
 
 
 def in_order(names, **settings):
-    return dates.in_order(reversed(names), DataSettings(**settings), [])
+    return task_order.in_order(reversed(names), DataSettings(**settings), [])
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,14 @@ def in_order(names, **settings):
         "20251231|20260101",
         "Q4 2025|Q1 2026",
         "45658|45689",  # A spreadsheet's numbers for days.
+        "45658|2025-02-01|45717",
+        "28. 12. 2025|3. 1. 2026",
+        "ago 2025|set 2025|out 2025",
+        "W52-2025|W01-2026",
+        "202512|202601",
+        "122025|012026",
+        "000001|000002",
+        "v1.2.10|v1.10.10",
         "day2|day10",
         "1-2|1-10|2-1",
         "gen1|set1|set2",
@@ -52,6 +60,8 @@ def test_tasks_are_in_times_order(names):
         ),
         ("1/2/26|2/1/26", "dates=month_first", "month_first"),
         ("Dec-25|Jan-26", "dates=year_first", "year_first"),
+        ("281225|030126", "dates=day_first or --config.data.dates=year_first", "day_first"),
+        ("28.12.|03.01.", "may span a new year", None),
         ("December|January", "may span a new year", "none"),
         ("February|January|misc", "misc is none", "none"),
         ("1/3/2025|2025-03-01|28/3/2025", "are one date", None),
@@ -76,3 +86,9 @@ def test_a_manifests_tasks_are_in_times_order(tmp_path):
     rows = "path,task\n0.png,1/15/2026\n1.png,12/28/2025\n"
     (write(tmp_path, "0.png", "1.png") / "m.csv").write_text(rows)
     assert read(tmp_path / "m.csv").domain_names == ("12/28/2025", "1/15/2026")
+
+
+@pytest.mark.parametrize(("names", "count"), [(["spring", "autumn"], 1), (["day10", "day2"], 0)])
+def test_an_order_by_the_alphabet_is_told(names, count):
+    assert task_order.in_order(names, DataSettings(), notes := []) == names[::-1]
+    assert sum("go by name: autumn, spring" in note for note in notes) == len(notes) == count

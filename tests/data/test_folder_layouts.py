@@ -52,6 +52,17 @@ LAYOUTS = {
     "no labels in test": ("train/a/1 train/b/1 test/2 val/a/3", {}, "a b a!", "Not used: test/"),
     "test and val": ("train/a/1 train/b/1 test/a/2 val/b/3", {}, "a b a!", "test_split=val"),
     "val chosen": ("train/a/1 train/b/1 test/a/2 val/b/3", {"test_split": "Val"}, "a b b!", ""),
+    "valid as a class": ("invalid/1 valid/2", {}, "invalid valid", ""),
+    "test as a class": ("control/1 test/2", {}, "control test", ""),
+    "images as a class": ("images/1 tables/2 text/3", {}, "images tables text", ""),
+    "people like months": ("April_Li/1 Jan_Wu/2", {}, "April_Li Jan_Wu", ""),
+    "ages like days": ("01-05/1 06-10/2", {}, "01-05 06-10", ""),
+    "months in both splits": (
+        "train/june/1 train/may/1 test/june/2 test/may/2",
+        {},
+        "june may june! may!",
+        "",
+    ),
     "like a stream": ("d1/a/1 d2/a/2", {}, "d1 d2", "configs/stream.py"),
 }
 
@@ -87,6 +98,10 @@ LATER = {
         "nothing is scored",
     ),
     "splits in classes": ("a/train/1 a/test/2 b/train/3", {}, "a! a b", ""),
+    "sets in classes": ("a/TestSet/1 a/TrainSet/2 b/dev/3", {}, "a! a b", "Scored on"),
+    "mmsegmentation": ("img_dir/train/1 img_dir/val/2 ann_dir/train/1", {}, "-", "left out (1)"),
+    "nnu-net": ("imagesTr/1 imagesTs/2 labelsTr/1", {}, "-", "Not used: imagesTs/.*out (1)"),
+    "duts": ("DUTS-TR-Image/1 DUTS-TR-Mask/1", {}, "-", "left out (1)"),
     "unlabelled tests": ("a/1 b/2 test/3", {}, "a b", "Not used: test/"),
     "tests, as none": ("x/train/1 x/test/2 y/3", {"labels": "none"}, "- -", "for testing (1)"),
     "masks beside": ("s1 s1_mask s1_mask_2 s2 s3_mask", {}, "- - -", "left out (2)"),
@@ -121,6 +136,26 @@ def test_photos_of_masks_are_a_class_and_drawn_masks_are_none(tmp_path):
     assert (data.classes, len(data.labels)) == (("face", "mask", "xray"), 3)
 
 
+@pytest.mark.parametrize(("other", "count"), [(Image.effect_noise, 1), (None, 2)])
+def test_a_flat_folder_holds_masks_only_beside_photos(other, count, tmp_path):
+    flat = Image.new("1", (16, 16))
+    for name, image in ("lung_masks", flat), ("scans", other((16, 16), 60) if other else flat):
+        (tmp_path / name).mkdir()
+        image.save(tmp_path / name / "1.png")
+    assert len(read(tmp_path).labels) == count
+
+
+def test_a_stream_takes_numbered_train_folders_and_tells_of_masks(tmp_path):
+    write(tmp_path, *numbered("train1", "ground_truth"))
+    assert "Passed over: ground_truth. It holds masks" in told(read(tmp_path, Past()))
+    assert read(write(tmp_path, *numbered("train2")), Past()).domain_names == ("train1", "train2")
+
+
+def test_a_class_whose_names_end_like_copies_is_still_scored(tmp_path):
+    data = read(write(tmp_path, *(f"{name}/leaf_rot_{i}.png" for name in "ab" for i in range(5))))
+    assert data.is_test.sum() == 2
+
+
 def test_a_link_that_leads_nowhere_is_named(tmp_path):
     (write(tmp_path, "1.png") / "2.png").symlink_to("moved.png")
     [fault] = (data := read(tmp_path)).faults
@@ -150,7 +185,8 @@ def test_what_is_held_out_depends_only_on_the_classs_own_files(tmp_path):
 
 
 def test_photos_and_a_manifest_that_are_passed_over_are_told(tmp_path):
-    write(tmp_path, "images/1.png", "images/2.CR2", "images/._2.CR2", "labels.csv")
+    write(tmp_path, "images/1.png", "images/2.CR2", "images/._2.CR2")
+    (tmp_path / "labels.csv").write_text("0,cat\n1,dog\n")
     notes = told(read(tmp_path))
     assert "left out (1): images/2.CR2" in notes
     assert "Not read: labels.csv" in notes

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pictures import numbered, read, write
+from pictures import numbered, read, told, write
 from PIL import Image
 
 from cssl_jax.data import DataSettings, Loader
@@ -41,12 +41,12 @@ def write_plain_parquet(file, greys):
     pq.write_table(pa.table(columns), file.with_suffix(".parquet"))
 
 
-def write_tar(file, greys, label=("cls", "{}")):
+def write_tar(file, greys, label=("cls", "{}"), other="mask.png", image="png", folder="v1.0"):
     with tarfile.open(file.with_suffix(".tar"), "w") as archive:
         for grey in greys:
             own = label[1].format("ab"[grey % 2]).encode()
-            for ending, content in (label[0], own), ("mask.png", png(255)), ("png", png(grey)):
-                member = tarfile.TarInfo(f"./v1.0/{grey:03}.{ending}")
+            for ending, content in (label[0], own), (other, png(255)), (image, png(grey)):
+                member = tarfile.TarInfo(f"./{folder}/{grey:03}.{ending}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
 
@@ -55,7 +55,11 @@ def write_tar_with_json(file, greys):
     write_tar(file, greys, ("json", '{{"label": "{}", "size": [4, 4]}}'))
 
 
-WRITERS = [write_parquet, write_plain_parquet, write_tar, write_tar_with_json]
+def write_tar_with_roles(file, greys):
+    write_tar(file, greys, ("output.cls", "{}"), other="depth.png", image="rgb.png")
+
+
+WRITERS = [write_parquet, write_plain_parquet, write_tar, write_tar_with_json, write_tar_with_roles]
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -113,3 +117,24 @@ def test_parquets_limit_and_extra_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(UserError, match=r"is Parquet, .*cssl-jax\[parquet\]"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("writer", [write_parquet, write_tar])
+def test_beside_training_shards_one_without_a_split_is_not_trained_on(writer, tmp_path):
+    writer(tmp_path / "train-0", range(10))
+    writer(tmp_path / "testmini-0", range(10, 14))
+    assert len((data := read(tmp_path)).labels) == 10
+    assert "in no split (4)" in told(data)
+
+
+def test_a_samples_folder_does_not_overrule_its_shards_split(tmp_path):
+    write_tar(tmp_path / "test-0", range(2), folder="train")
+    write_tar(tmp_path / "train-0", range(2, 4), folder="test_tube")
+    assert read(tmp_path).is_test.tolist() == [True, True, False, False]
+
+
+def test_a_parquet_table_labels_the_images_beside_it(tmp_path):
+    columns = {"file_name": numbered(".", count=4), "label": [1.0, 0.0, float("nan"), 1.0]}
+    pq.write_table(pa.table(columns), write(tmp_path, *columns["file_name"]) / "metadata.parquet")
+    data = read(tmp_path)
+    assert (data.layout, data.labels.tolist()) == ("tables", [-1, 0, 1, 1])

@@ -103,6 +103,49 @@ CASES = {
         },
         "a=x b=y c=x!",
     ),
+    "nih": (
+        "images/1 images/2 images/3",
+        {
+            "entries.csv": "Image Index,class\n1.png,a\n2.png,b\n3.png,a",
+            "train_val_list.txt": "1.png\n2.png",
+            "test_list.txt": "3.png",
+        },
+        "images/1=a images/2=b images/3=a!",
+    ),
+    "no header": (
+        "a b c",
+        {"train.csv": "a.png,0\nb.png,1", "test.csv": "c.png,1"},
+        "a=0 b=1 c=1!",
+    ),
+    "gtsrb": (
+        "Train/0/a Train/1/b Test/c Meta/0",
+        {
+            "Train.csv": "ClassId,Path\n0,Train/0/a.png\n1,Train/1/b.png",
+            "Test.csv": "ClassId,Path\n1,Test/c.png",
+            "Meta.csv": "ClassId,Path\n0,Meta/0.png",
+        },
+        "Train/0/a=0 Train/1/b=1 Test/c=1!",
+    ),
+    "places": (
+        "data/x/a data/y/b val/c",
+        {"p365_train_standard.txt": "/x/a.png 0\n/y/b.png 1", "p365_val.txt": "c.png 1"},
+        "data/x/a=x data/y/b=y val/c=y!",
+    ),
+    "lists with a name": (
+        "a/1 a/2 b/3",
+        {"pets_train.txt": "a/1.png\nb/3.png", "pets_test.txt": "a/2.png"},
+        "a/1=a b/3=b a/2=a!",
+    ),
+    "a list whose images are mostly gone": (
+        "a/1 a/2 b/3",
+        {"test.txt": "a/2.png\na/7.png\na/8.png\na/9.png"},
+        "a/1=a b/3=b a/2=a!",
+    ),
+    "labels that end in a number": (
+        "a b c",
+        {"train.txt": "a Boeing 707\nb Boeing 717", "test.txt": "c Boeing 707"},
+        "a=Boeing_707 b=Boeing_717 c=Boeing_707!",
+    ),
     "captions": (
         "a/1 b/2",
         {"metadata.csv": "file_name,text\na/1.png,A\nb/2.png,A"},
@@ -124,7 +167,7 @@ def test_what_lies_beside_the_images_is_used(case, tmp_path):
     images, files, expected = CASES[case]
     found = listed(read(make(tmp_path, images, files)), tmp_path)
     words = [f"{path[:-4]}={label or ''}{'!' * (split == 'test')}" for path, label, split in found]
-    assert words == expected.split()
+    assert [word.replace(" ", "_") for word in words] == expected.split()
 
 
 @pytest.mark.parametrize(
@@ -174,3 +217,35 @@ def test_a_patient_stays_on_one_side_though_in_two_classes(tmp_path):
     for path in tmp_path, tmp_path / "m.csv":
         held = [int(row[0][2:-4]) // 4 for row in listed(read(path), tmp_path) if row[2] == "test"]
         assert (len(held), len(set(held))) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("classes.csv", "id,label\n0,cat\n1,dog"),
+        ("info.csv", "path,photographer\n" + lines(*(f"{n},Li" for n in numbered("cat", "dog")))),
+        ("notes.csv", "name,comment\nLi,hello, world"),
+        ("log.jsonl", "[1, 2]"),
+        ("train_loss.txt", "0 0.9\n1 0.5\n2 0.4"),
+        ("features.parquet", "PAR1"),
+    ],
+)
+def test_a_file_about_something_else_leaves_the_class_folders_alone(name, text, tmp_path):
+    before = listed(read(write(tmp_path, *numbered("cat", "dog"))), tmp_path)
+    (tmp_path / name).write_text(text)
+    assert listed(data := read(tmp_path), tmp_path) == before
+    assert f"Not read: {name}" in told(data)
+
+
+@pytest.mark.parametrize(
+    "column",
+    ["is_valid False False True", "is_train 1 1 0", "phase train train val", "partition 0 0 2 1"],
+)
+def test_a_split_under_another_heading_is_used(column, tmp_path):
+    rows = zip(
+        ["path,label", "a.png,x", "b.png,y", "c.png,x", "d.png,x"], column.split(), strict=False
+    )
+    make(tmp_path, "a b c d", {"m.csv": lines(*map(",".join, rows))})
+    for path in tmp_path, tmp_path / "m.csv":
+        assert [split for *_, split in listed(read(path), tmp_path)] == ["train", "train", "test"]
+    assert "not read" in told(read(tmp_path / "m.csv", reading=1))

@@ -1,5 +1,6 @@
 """Which images are copies of one photo, or frames of one film, by their names."""
 
+import collections
 import posixpath
 import re
 from collections.abc import Sequence
@@ -19,9 +20,17 @@ _START = re.compile(r"(?<![^/])aug(?:mented)?[_-](?:\d+[_-](?=.))?", re.IGNORECA
 _FILM = re.compile(r"(?<=[^/])/frame[ _-]*\d+$", re.IGNORECASE)  # A folder for each film.
 
 
-def groups(paths: Sequence[str], given: Sequence[str], notes: list[str]) -> np.ndarray | None:
+def groups(
+    paths: Sequence[str], labels: Sequence[int], given: Sequence[str], notes: list[str]
+) -> np.ndarray | None:
     """A number for each image, from its `given` group or its name. None if all are alone."""
-    keys = [f"/{group}" if group else _original(p) for p, group in zip(paths, given, strict=True)]
+    originals = [*map(_original, paths)]
+    of_class = collections.Counter(label for label, _ in {*zip(labels, originals, strict=True)})
+    keys = []
+    for path, label, original, group in zip(paths, labels, originals, given, strict=True):
+        # A whole class may be one film, but is no one photo: `leaf_rot_7` only counts its images.
+        is_alone = of_class[label] == 1 and "frame" not in posixpath.basename(path).lower()
+        keys.append(f"/{group}" if group else path if is_alone else original)
     numbers: dict[str, int] = {}
     found = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
     if len(numbers) == len(keys):

@@ -1,14 +1,9 @@
-"""The order of tasks whose names are months or dates."""
+"""The month or the date that a name gives."""
 
 import datetime
-import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
-
-from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.sources.listing import natural
-from cssl_jax.errors import UserError, some
+from collections.abc import Sequence
 
 _LANGUAGES = (
     "january february march april may june july august september october november december",
@@ -24,90 +19,33 @@ _MONTHS = {
     for language in _LANGUAGES
     for number, name in enumerate(language.split(), start=1)
     for length in (3, 4, None)
-    if name[:length] not in ("jui", "set", "out", "ago", "gen", "mag", "marc")
+    if name[:length] != "jui"
 } | {"mrz": 3, "mrt": 3}
-_ORDERS = {"day_first": "dmy", "month_first": "mdy", "year_first": "ymd"}
+_ALSO_WORDS = ("set", "out", "ago", "gen", "mag", "marc")  # Months only as in `set 2025`.
+_ONLY_A_DATE = re.compile(r"[a-z]+[-./ ]20\d\d|\d\d?[-./ ][a-z]+[-./ ]\d{2,4}")
 _CLOCK = re.compile(r"[ t_]*(\d{1,2}):(\d\d)(?::(\d\d))?(?:\.\d+)?\s*([ap]m)?")
 _NUMBERS = re.compile(r"(?<![\d.])(\d{1,4})([-./_ ])(\d{1,4})(?:\2(\d{1,4}))?(?!\d)")
 _COMPACT = re.compile(r"(?<!\d)\d{8}(?!\d)")
 _QUARTER = re.compile(r"(?<![a-z])q([1-4])[-_ ]*(\d{4}|\d\d)(?!\d)")
+_WEEK = re.compile(r"(?<![a-z])(?:w|wk|week|[ck]w)[-_ ]*([0-4]?\d|5[0-3])[-_/, ]+(20\d\d)(?!\d)")
+
+ORDERS = {"day_first": "dmy", "month_first": "mdy", "year_first": "ymd"}
 Time = tuple[int, ...]  # The year, or 0 for none; the month; the day; any more.
+_Fields = tuple[dict[str, str], str]  # The text of `y`, `m` and `d`, and what is left.
 
 
-def in_order(names: Iterable[str], settings: DataSettings, notes: list[str]) -> list[str]:
-    """In time's order, where all ways to read the dates agree on it. Otherwise in natural order."""
-    plain = sorted(set(names), key=natural)
-    if settings.is_first_release or settings.dates == "none":
-        return plain
-    ways = _ORDERS if settings.dates == "auto" else [settings.dates]
-    readings = {way: {name: _time(name, _ORDERS[way]) for name in plain} for way in ways}
-    dated = [name for name in plain if is_date(name)]
-    whole = {way: times for way, times in readings.items() if all(map(times.get, dated))}
-    if len(dated) < 2:
-        return plain
-    orders = {way: sorted(dated, key=lambda name: times[name]) for way, times in whole.items()}
-    if orders and all(order == dated for order in orders.values()):
-        _check(dated, next(iter(whole.values())))
-        return plain
-    if len({*map(tuple, orders.values())}) != 1:
-        flags = " or ".join(f"--config.data.dates={way}" for way in orders or _ORDERS)
-        raise UserError(
-            f"The order of the tasks {some(dated, 3)} depends on which number is the day, the "
-            f"month or the year.\nPass {flags}, or name them all like 2026-01-31. With "
-            "--config.data.dates=none they go by name."
-        )
-    if others := [name for name in plain if name not in dated]:
-        raise UserError(
-            f"The tasks {some(dated, 3)} are dates, and {some(others, 3)} is none, so their order "
-            "is unknown. Give it a date too, or pass --config.data.dates=none to go by name."
-        )
-    way, order = next(iter(orders.items()))
-    _check(order, whole[way])
-    notes.append(
-        f"The tasks are in time's order: {some(order, 4)}. With --config.data.dates=none they go "
-        "by name."
-    )
-    return order
-
-
-def is_date(name: str) -> bool:
-    return any(_time(name, order) for order in _ORDERS.values())
-
-
-def _check(order: list[str], times: dict[str, Time]) -> None:
-    for first, second in itertools.pairwise(order):
-        if times[first] == times[second] and _rest(first) == _rest(second):
-            raise UserError(f"The tasks {some([first, second])} are one date. Spell them alike.")
-    months = sorted({times[name][1] for name in order if not times[name][0]})
-    gaps = [later - earlier for earlier, later in itertools.pairwise(months)]
-    is_mixed = months and any(times[name][0] for name in order)
-    if is_mixed or (gaps and max(gaps) > months[0] + 12 - months[-1]):
-        raise UserError(
-            f"The tasks {some(order, 4)} may span a new year, and not all name their year. Add it, "
-            "as in 2026-01, or pass --config.data.dates=none to go by name."
-        )
-
-
-def _rest(name: str) -> list[str]:
-    return [word for word in re.findall("[a-z]+", _plain(name)) if word not in _MONTHS]
-
-
-def _plain(name: str) -> str:
-    letters = unicodedata.normalize("NFKD", name.casefold())
-    return re.sub(r"(?<=\d)(st|nd|rd|th)\b|[\u0300-\u036f]", "", letters)
-
-
-def _time(name: str, order: str) -> Time:
+def time(name: str, order: str) -> Time:
     """Empty if it is no date, with its numbers in that order."""
     text, clock = _plain(name), [0, 0, 0]
     if found := _CLOCK.search(text):
         hour = int(found[1]) % 12 + 12 * (found[4] == "pm") if found[4] else int(found[1])
         text, clock = text.replace(found[0], " "), [hour, int(found[2]), int(found[3] or 0)]
-    fields, rest = _fields(text, order)
+    fields, rest = _with_a_word(text, order) or _in_numbers(text, order) or ({}, "")
     if "m" not in fields:
         return ()
     year = int(fields.get("y", 0))
-    year += 0 if len(fields.get("y", "")) != 2 else 2000 if year < 70 else 1900
+    if len(fields.get("y", "")) == 2:
+        year += 2000 if year < 70 else 1900
     try:
         date = datetime.date(year or 2000, int(fields["m"]), int(fields.get("d", 1)))
     except ValueError:
@@ -116,36 +54,71 @@ def _time(name: str, order: str) -> Time:
     return (year, date.month, date.day, *clock, *more) if 1900 <= date.year < 2100 else ()
 
 
-def _fields(text: str, order: str) -> tuple[dict[str, str], str]:
-    """The text of `y`, `m` and `d`, and what is left."""
-    if months := [_MONTHS[word] for word in re.findall("[a-z]+", text) if word in _MONTHS]:
-        numbers = re.findall(r"\d+", text)
+def is_date(name: str) -> bool:
+    return any(time(name, order) for order in ORDERS.values())
+
+
+def are_only_dates(names: Sequence[str]) -> bool:
+    """Unlike `Jan_Ullrich` and `April_Smith`, or the ages `01-05` and `06-10`."""
+    if any(re.fullmatch(r"\d\d.\d\d", name) for name in names):
+        return False
+    return all(map(is_date, names)) and len({*map(other_words, names)}) == 1
+
+
+def other_words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in re.findall("[a-z]+", _plain(name)) if word not in _MONTHS)
+
+
+def _plain(name: str) -> str:
+    letters = unicodedata.normalize("NFKD", name.casefold())
+    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b|[\u0300-\u036f]", "", letters)
+    return re.sub(r"(?<=\d\.) (?=\d)|\.$", "", text)  # As in `28. 12. 2025` and `28.12.`.
+
+
+def _with_a_word(text: str, order: str) -> _Fields | None:
+    """A month's name, a quarter or a week."""
+    words = [word for word in re.findall("[a-z]+", text) if word in _MONTHS]
+    if not _ONLY_A_DATE.fullmatch(text):
+        words = [word for word in words if word not in _ALSO_WORDS]
+    if words:
+        fields, numbers = {"m": str(_MONTHS[words[0]])}, re.findall(r"\d+", text)
         years, short = [n for n in numbers if len(n) == 4], [n for n in numbers if len(n) < 3]
         if years:
-            return dict(zip("ymd", [years[0], str(months[0]), *short], strict=False)), " ".join(
-                short[1:]
-            )
+            return fields | _keyed("yd", [years[0], *short]), " ".join(short[1:])
         # `Mar-25` is a day to some spreadsheets, and a year to others.
-        keys = "yd" if order == "ymd" and short[:1] and len(short[0]) == 2 else "dy"
-        return {"m": str(months[0]), **dict(zip(keys, short, strict=False))}, ""
+        is_year = order == "ymd" and short and len(short[0]) == 2
+        return fields | _keyed("yd" if is_year else "dy", short), ""
     if found := _QUARTER.search(text):
         return {"y": found[2], "m": str(3 * int(found[1]))}, ""
+    if found := _WEEK.search(text):
+        return {"y": found[2], "m": "1"}, found[1]  # Enough to order weeks among themselves.
+    return None
+
+
+def _in_numbers(text: str, order: str) -> _Fields | None:
     if found := _NUMBERS.search(text):
-        numbers, rest = [n for n in found.group(1, 3, 4) if n], text.replace(found[0], " ")
-        lengths = [*map(len, numbers)]
-        if lengths[0] == 4:
-            keys = "ymd"
-        elif lengths[-1] == 4:
-            keys = "my" if len(numbers) == 2 else order if order != "ymd" else ""
-        elif len(numbers) == 3:
-            keys = order if lengths[order.index("y")] == 2 else ""
-        else:  # `1-2` may be a batch and its part. `01-02` and `1/2` are days.
-            is_day = text == found[0] and (lengths == [2, 2] or found[2] == "/")
-            keys = {"ymd": "ym" if lengths[0] == 2 else ""}.get(order, order[:2]) if is_day else ""
-        return dict(zip(keys, numbers, strict=False)), rest
+        numbers = [number for number in found.group(1, 3, 4) if number]
+        return _keyed(_keys(found, numbers, order), numbers), text.replace(found[0], " ")
     if found := _COMPACT.search(text):
-        digits, rest = found[0], text.replace(found[0], " ")
-        if order == "ymd":
-            return {"y": digits[:4], "m": digits[4:6], "d": digits[6:]}, rest
-        return dict(zip(order, [digits[:2], digits[2:4], digits[4:]], strict=True)), rest
-    return {}, ""
+        digits, (a, b) = found[0], (4, 6) if order == "ymd" else (2, 4)
+        return _keyed(order, [digits[:a], digits[a:b], digits[b:]]), text.replace(digits, " ")
+    return None
+
+
+def _keys(found: re.Match[str], numbers: Sequence[str], order: str) -> str:
+    """What each of two or three numbers is. Empty if they are no date in that order."""
+    lengths = [*map(len, numbers)]
+    if lengths[0] == 4:
+        return "ymd"
+    if len(numbers) == 3:
+        return order if lengths[order.index("y")] in (2, 4) else ""
+    if lengths[1] == 4:
+        return "my"
+    # `1-2` may be a batch and its part. `01-02` and `1/2` are days.
+    if found[0] != found.string or (lengths != [2, 2] and found[2] != "/"):
+        return ""
+    return "" if order == "ymd" and lengths[0] != 2 else order[:2]
+
+
+def _keyed(keys: str, values: Sequence[str]) -> dict[str, str]:
+    return dict(zip(keys, values, strict=False))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, Deliveries
-from cssl_jax.data.sources import dates
+from cssl_jax.data.sources import task_order
 from cssl_jax.errors import NothingYetError, UserError, number_of, printable, some
 
 _LATE = re.compile(r" \(\d+\)$")  # Ends the name of a task of late images.
@@ -81,7 +81,7 @@ def continued(dataset: Dataset, past: Past, settings: DataSettings) -> Dataset:
     # Folders such as `done/`, which hold only what was taken, have no place in the order.
     fresh = [name for name, own in folders.items() if any(contents[i] not in owners for i in own)]
     named = [_LATE.sub("", name) for name in [*past.tasks, *past.pending]]
-    order = dates.in_order([*named, *fresh], settings, notes if {*fresh} - {*named} else [])
+    order = task_order.in_order([*named, *fresh], settings, notes if {*fresh} - {*named} else [])
     ranks = {name: i for i, name in enumerate(order)}
 
     def rank(name: str) -> int:

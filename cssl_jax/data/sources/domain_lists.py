@@ -17,6 +17,7 @@ from cssl_jax.errors import UserError, printable, some
 MAX_LABEL = 99_999
 _LIST = re.compile(r"(.+)_(train|test)\.txt", re.IGNORECASE)
 _LINE = re.compile(r"(?P<path>.*\S)\s+(?P<label>[0-9]{1,9})")
+_IMAGE_AND_LABEL = re.compile(r"\.[A-Za-z]{3,4}\"?[ \t]+[0-9]+[ \t]*([\r\n]|$)")
 
 
 class Entry(NamedTuple):
@@ -27,6 +28,14 @@ class Entry(NamedTuple):
 
 def domains_in(root: Path) -> list[str]:
     return sorted((domain for domain, split in _lists(root) if split == "train"), key=natural)
+
+
+def recognises(root: Path, settings: DataSettings) -> bool:
+    """Lists of ids, or without labels, are those of the layout `lists`."""
+    if settings.is_first_release or settings.layout == "domain_lists" or not domains_in(root):
+        return bool(domains_in(root))
+    texts = (text_files.read(root / name) for name in _lists(root).values())
+    return any(map(_IMAGE_AND_LABEL.search, texts))
 
 
 def read(root: Path, settings: DataSettings, domains: Sequence[str] = ()) -> Dataset:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.sources import dates, names, splits
-from cssl_jax.data.sources.listing import Listing, natural
+from cssl_jax.data.sources import names, splits, task_order
+from cssl_jax.data.sources.listing import Listing, composed, natural
 from cssl_jax.errors import UserError, printable, some
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
@@ -45,7 +45,7 @@ def dataset(
     tests = _test_splits(entries, settings, notes)
     entries = [e for e in entries if e.split == "train" or (e.label and e.split == tests[e.task])]
     classes = _numbered(sorted({entry.label for entry in entries} - {""}, key=natural))
-    tasks = _numbered(dates.in_order({entry.task for entry in entries} - {""}, settings, notes))
+    tasks = _numbered(task_order.in_order({e.task for e in entries} - {""}, settings, notes))
 
     def place(entry: Entry) -> tuple:  # As in folders, so that the order of the rows is no matter.
         group = tasks.get(entry.task, 0), entry.split != "train", classes.get(entry.label, -1)
@@ -56,6 +56,11 @@ def dataset(
         listing.add([entry.path], label, entry.split != "train", task, entry.group)
     found = listing.dataset(list(classes), origin, settings, list(tasks)).without_empty_classes()
     return splits.hold_out(found, settings, is_task, [tasks.get(task, 0) for task in tests])
+
+
+def value_of(cell: str) -> str:
+    """A label or a group. Empty for `NA` and the like."""
+    return "" if cell in MISSING else composed(cell)
 
 
 def split_of(text: str, place: str) -> str:

@@ -23,8 +23,16 @@ class Finder:
                 self._by_end[parts[start:]].append(path)
 
     def find(self, written: str, source: str, split: str) -> str | None:
+        if len(found := self.candidates(written, source, split)) > 1:
+            raise UserError(
+                f"{printable(source)} names {printable(written)}, which could be any of "
+                f"{some(found, 3)}. Write whole paths in it, or pass --config.data.layout=folders."
+            )
+        return found[0] if found else None
+
+    def candidates(self, written: str, source: str, split: str) -> list[str]:
         """By its path or that path's end, with or without an extension, in the file `source`."""
-        written = written.strip('"').replace("\\", "/")
+        written = written.strip('"').replace("\\", "/").lstrip("/")
         parts, beside = _parts(written), _parts(posixpath.join(posixpath.dirname(source), written))
         # The last is for a path from another machine.
         longer = (self._whole.get(parts[start:]) for start in range(len(parts)))
@@ -36,15 +44,13 @@ class Finder:
             is_exact = posixpath.basename(written) in (name, name.rpartition(".")[0])
             return is_near, own == split, is_exact, is_trained == (split in ("", "train"))
 
-        if found[1:]:
-            best = max(map(likelihood, found))
-            found = [path for path in found if likelihood(path) == best]
-        if found[1:]:
-            raise UserError(
-                f"{printable(source)} names {printable(written)}, which could be any of "
-                f"{some(found, 3)}. Write whole paths in it, or pass --config.data.layout=folders."
-            )
-        return found[0] if found else None
+        best = max(map(likelihood, found)) if found[1:] else None
+        return [path for path in found if best is None or likelihood(path) == best]
+
+
+def is_id(written: str) -> bool:
+    """Without a folder or an extension, it may match an image's name by chance."""
+    return not (walking.is_image(written.strip('"')) or "/" in written or "\\" in written)
 
 
 def _parts(path: str) -> tuple[str, ...]:
@@ -59,6 +65,7 @@ def _placed(folder: Folder, label: str, split: str) -> Iterator[Entry]:
     filled = folder.filled()
     of_split = names.splits([each.name for each in filled])
     if len(of_split) < len(filled) and (split or not folders.train_folder(folder, folder.settings)):
+        # Among classes, `train` is one. So is `test`, within a split.
         of_split = {name: own for name, own in of_split.items() if own != "train" and not split}
     for each in filled:
         has_peers = len(filled) - len(of_split) > 1 or (split and not each.filled())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.sources import dates, names, splits
+from cssl_jax.data.sources import dates, inner_splits, names, splits
 from cssl_jax.data.sources.listing import Listing, composed, natural
 from cssl_jax.data.sources.names import TEST_NAMES, TRAIN_NAMES
 from cssl_jax.data.sources.walking import Folder
@@ -25,7 +25,7 @@ def read(
         notes.append(f"All the images are in {top.prefix}, so that folder is read.{_if_class(top)}")
     split, tests = _splits(top, settings, notes)
     train = split if split is top else _unwrapped(split)
-    class_folders = by_name(_class_folders(train, train is top, settings, notes))
+    class_folders = by_name(_class_folders(train, train is top, tests, settings, notes))
     if train is top and class_folders and settings.labels == "auto":
         notes.append(_about_classes(list(class_folders.values()), is_task))
     is_lone = len(class_folders) == 1 and not (is_task or settings.is_first_release)
@@ -39,7 +39,7 @@ def read(
         for label, name in enumerate(classes):
             listing.add(named[name].images(deep=True) if name in named else [], label, is_test)
     if not settings.is_first_release:
-        listing = _with_inner_splits(listing, train, settings)
+        listing = inner_splits.applied(listing, [*class_folders.values()] or [train], settings)
 
     origin = f"the {'class folders' if classes else 'unlabelled images'} of {train.path}"
     if test:
@@ -57,30 +57,6 @@ def _unwrapped(folder: Folder) -> Folder:
     [inner] = folder.filled()
     is_wrapper = names.split(inner.name)[0] == names.split(folder.name)[0] != ""
     return _unwrapped(inner) if is_wrapper or names.holds_images(inner.name) else folder
-
-
-def _with_inner_splits(listing: Listing, train: Folder, settings: DataSettings) -> Listing:
-    """As in `cat/test/`. A test folder anywhere below `train` is not trained on."""
-    found, notes = Listing(listing.root, notes=listing.notes), listing.notes
-    inner = []
-    for path, label, is_test in zip(listing.paths, listing.labels, listing.is_test, strict=True):
-        above = path.lower().removeprefix(train.prefix.lower()).split("/")[label != UNLABELLED : -1]
-        inner.append("" if is_test else next((part for part in above if part in TEST_NAMES), ""))
-    present = {
-        name for name, label in zip(inner, listing.labels, strict=True) if label != UNLABELLED
-    }
-    offered = [] if any(listing.is_test) else [name for name in TEST_NAMES if name in present]
-    chosen, unused = splits.choose_test(offered, settings, notes), []
-    for path, label, is_test, name in zip(
-        listing.paths, listing.labels, listing.is_test, inner, strict=True
-    ):
-        if name and (name != chosen or label == UNLABELLED):
-            unused.append(path)
-        else:
-            found.add([path], label, is_test or bool(name))
-    if unused:
-        notes.append(f"Not used, as they are for testing ({len(unused):,}): {some(unused, 3)}.")
-    return found
 
 
 def levels(top: Folder, settings: DataSettings, *, is_task: bool = False) -> list[Folder]:
@@ -110,7 +86,8 @@ def train_folder(top: Folder, settings: DataSettings) -> Folder | None:
             return None
     if len(trains) > 1:
         raise UserError(
-            f"{printable(top.path)} has both {trains[0].name} and {trains[1].name}. Keep one."
+            f"{printable(top.path)} has both {trains[0].name} and {trains[1].name}. Keep one, "
+            "or give one as the path."
         )
     return trains[0]
 
@@ -154,23 +131,22 @@ def _if_class(folder: Folder) -> str:
 
 
 def _class_folders(
-    train: Folder, is_top: bool, settings: DataSettings, notes: list[str]
+    train: Folder, is_top: bool, tests: list[Folder], settings: DataSettings, notes: list[str]
 ) -> list[Folder]:
     filled, loose = train.filled(), train.images()
     if settings.labels == "none":
         return []
     if settings.labels == "auto" and not settings.is_first_release:
-        if filled and _are_no_classes(train):
+        if filled and _are_no_classes(train, tests):
             listed = some([folder.name for folder in filled], 3)
             notes.append(
                 f"By their names, the folders {listed} are no classes. If they are, {_AS_CLASSES}."
             )
             return []
-        if tests := [each for each in filled if each.name.lower() in TEST_NAMES and is_top]:
-            notes.append(
-                f"Not used: {some([each.prefix for each in tests])}{'.' + _if_class(tests[0])}"
-            )
-            filled = [each for each in filled if each not in tests]
+        of_split = names.splits([each.name for each in filled]) if is_top else {}
+        if unused := [f for f in filled if f.name in of_split and f.name.lower() in TEST_NAMES]:
+            notes.append(f"Not used: {some([f.prefix for f in unused])}.{_if_class(unused[0])}")
+            filled = [each for each in filled if each not in unused]
     if settings.labels == "folders" or not (filled and loose):
         return filled
     if not is_top:
@@ -187,12 +163,19 @@ def _class_folders(
     return []
 
 
-def _are_no_classes(parent: Folder) -> bool:
-    """They are a camera's, or batches, or days, or one of them holds all the images."""
+def _are_no_classes(parent: Folder, tests: list[Folder]) -> bool:
+    """They are a camera's, or batches, or days, or `images/` and what belongs to it."""
     found = [folder.name for folder in parent.filled()]
-    if parent.name.upper() == "DCIM" or {"images", "jpegimages", "dcim"} & {*map(str.lower, found)}:
+    if parent.name.upper() == "DCIM" or "DCIM" in map(str.upper, found):
         return True
-    return all(map(names.is_no_class, found)) or all(map(dates.is_date, found))
+    for folder in parent.filled():
+        is_named = folder.name.lower() in ("images", "jpegimages")
+        if is_named and 2 * len(folder.images(deep=True)) >= len(parent.images(deep=True)):
+            return True
+    is_in_a_test = any([f.name for f in _unwrapped(test).filled()] == found for test in tests)
+    if is_in_a_test and len(found) > 1 and not any(map(names.holds_images, found)):
+        return False
+    return all(map(names.is_no_class, found)) or dates.are_only_dates(found)
 
 
 def _about_classes(folders: list[Folder], is_task: bool) -> str:

@@ -29,6 +29,11 @@ _FIGURES = 3  # So many images beside shards belong to their description.
 _LIKE_DATA = {"csv", "tsv", "jsonl", "json", "xlsx", "xls", "ods", "txt", "xml", "mat", "parquet"}
 _LIKE_DATA |= {"tar", "gz", "tgz", "zip", "arrow", "tfrecord", "tfrecords", "npy", "npz", "h5"}
 _MANY = 5
+_HINTS = {
+    ("csv", "tsv"): " A table gives labels if it has the columns path and label.",
+    ("gz", "tgz", "zip"): " What is compressed must be unpacked first.",
+    ("arrow",): " Hugging Face's Arrow files must be saved with to_parquet first.",
+}
 
 
 def has_data(top: Folder) -> bool:
@@ -37,24 +42,23 @@ def has_data(top: Folder) -> bool:
 
 def read(top: Folder, settings: DataSettings, *, is_task: bool = False) -> Dataset:
     """`is_task` is for one folder of a stream, which may have a single class."""
-    listing, used = Listing(top.path), list[str]()
+    listing = Listing(top.path)
     if shards := shards_in(top):
         [(layout, used)] = shards.items()
-        found = packed(listing, layout, used)
+        found = _in_a_split(packed(listing, layout, used), listing.notes)
+        origin = f"the shards of {top.path}"
     else:
-        said = _said(top, settings, listing.notes)
-        layout = (
-            " and ".join(dict.fromkeys(map(sidecars.layout_of, used := [*said[1]]))) or "folders"
-        )
-        found = sidecars.joined(*said, settings, listing.notes) if used else []
+        placed, said = _said(top, settings, listing.notes)
+        used = [*said]
+        layout = " and ".join(dict.fromkeys(map(sidecars.layout_of, used))) or "folders"
+        found = sidecars.joined(placed, said, settings, listing.notes) if used else []
+        origin = f"the images of {top.path}, with {some(used, 3)}"
     if settings.layout not in ("auto", layout):
         raise UserError(
             f"data.layout is {settings.layout}, but {printable(top.path)} has no such files that "
             "name or hold images. Leave it at auto."
         )
     if used:
-        origin = f"the {'shards' if shards else 'images'} of {top.path}"
-        origin += "" if shards else f", with {some(used, 3)}"
         dataset = entries.dataset(listing, found, origin, settings, is_task)
     else:
         dataset = folders.read(top, settings, is_task=is_task)
@@ -65,7 +69,7 @@ def read(top: Folder, settings: DataSettings, *, is_task: bool = False) -> Datas
 
 def read_shard(file: Path, settings: DataSettings) -> Dataset:
     listing, layout = Listing(file.parent), shard_layout(file.name)
-    found = packed(listing, layout, [file.name])
+    found = _in_a_split(packed(listing, layout, [file.name]), listing.notes)
     dataset = entries.dataset(listing, found, f"the shard {file}", settings, is_task=False)
     return dataclasses.replace(dataset, layout=layout)
 
@@ -83,6 +87,7 @@ def shards_in(top: Folder) -> dict[str, list[str]]:
             found[layout].append(file)
     if settings.layout == "auto" and found and len(top.images(deep=True)) > _FIGURES:
         found["webdataset"] = [*filter(webdataset.is_numbered, found["webdataset"])]
+        found["parquet"] = [f for f in found["parquet"] if parquet.holds_images(top.path / f)]
         found["folders"] = top.images(deep=True) if any(found.values()) else []
     if len(fitting := {layout: own for layout, own in found.items() if own}) > 1:
         flags = " or ".join(f"--config.data.layout={layout}" for layout in fitting)
@@ -93,7 +98,7 @@ def shards_in(top: Folder) -> dict[str, list[str]]:
 
 def packed(listing: Listing, layout: str, shards: Sequence[str]) -> list[Entry]:
     """The images in shards, which `listing` is made to unpack."""
-    reader = _SHARDS[layout].Shards(listing.root)
+    reader = _SHARDS[layout].Shards(listing.root, listing.notes)
     listing.unpack, listing.shards = reader.unpack, shards
     if not (found := [entry for shard in shards for entry in reader.entries(shard)]):
         raise UserError(f"There are no images in {some(shards, 3)} of {printable(listing.root)}.")
@@ -105,9 +110,22 @@ def packed(listing: Listing, layout: str, shards: Sequence[str]) -> list[Entry]:
     return found
 
 
+def _in_a_split(found: list[Entry], notes: list[str]) -> list[Entry]:
+    """Images without a split are trained on, unless others are marked for that."""
+    if not any(entry.split == "train" for entry in found):
+        return [entry._replace(split=entry.split or "train") for entry in found]
+    if unused := [entry.path for entry in found if not entry.split]:
+        notes.append(
+            f"Not used, as they are in no split ({len(unused):,}): {some(unused, 3)}. A shard has "
+            "one if its name has train or test."
+        )
+    return [entry for entry in found if entry.split]
+
+
 def left_out(top: Folder, used: Collection[str] = (), images_too: bool = False) -> list[str]:
     """Notes on all that looks like images or labels, and is not read."""
-    notes, kinds = [], collections.defaultdict(list)
+    notes = []
+    kinds: dict[str, list[str]] = {}
     if companions := top.companions():
         notes.append(
             f"Masks and their like are left out ({len(companions):,}): {some(companions, 3)}. "
@@ -122,19 +140,22 @@ def left_out(top: Folder, used: Collection[str] = (), images_too: bool = False) 
     for file in [*others, *(top.images(deep=True) if images_too else ())]:
         name = file.rpartition("/")[2].lower()
         if not walking.is_unread_photo(file) and not name.startswith(("readme", "licen")):
-            kinds[walking.suffix(name)].append(file)
-    told = [
-        own[0]
-        if len(own) == 1
-        else f"{number_of(len(own), f'.{kind} file' if kind else 'file')} such as {own[0]}"
-        for kind, own in kinds.items()
-        if kind in _LIKE_DATA or len(own) >= _MANY or walking.is_image(own[0])
-    ]
-    if told:
-        tables = [*kinds.get("csv", ()), *kinds.get("tsv", ())]
-        hint = " A table gives labels if it has the columns path and label." if tables else ""
-        notes.append(f"Not read: {some(told, 6)}.{hint}")
+            kinds.setdefault(walking.suffix(name), []).append(file)
+    kinds = {kind: own for kind, own in kinds.items() if _is_like_data(kind, own)}
+    if kinds:
+        hints = "".join(hint for of_kinds, hint in _HINTS.items() if kinds.keys() & of_kinds)
+        notes.append(f"Not read: {some(map(_counted, kinds, kinds.values()), 6)}.{hints}")
     return notes
+
+
+def _is_like_data(kind: str, files: list[str]) -> bool:
+    return kind in _LIKE_DATA or len(files) >= _MANY or walking.is_image(files[0])
+
+
+def _counted(kind: str, files: list[str]) -> str:
+    if len(files) == 1:
+        return files[0]
+    return f"{number_of(len(files), f'.{kind} file' if kind else 'file')} such as {files[0]}"
 
 
 def _said(
@@ -145,6 +166,5 @@ def _said(
     if settings.is_first_release or not any(kind.files(top) for kind in asked):
         return {}, {}
     finder = Finder(top)
-    return finder.placed, {
-        f: own for kind in asked for f, own in kind.read(top, finder, notes).items()
-    }
+    said = {file: own for kind in asked for file, own in kind.read(top, finder, notes).items()}
+    return finder.placed, said

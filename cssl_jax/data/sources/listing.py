@@ -67,7 +67,9 @@ class Listing:
             return decode(content(index), size, name(index), own)
 
         survey = inspect(content, name, len(names), key, settings)
-        groups = None if reading.is_first_release else copies.groups(names, self.groups, self.notes)
+        groups = None
+        if not reading.is_first_release:
+            groups = copies.groups(names, self.labels, self.groups, self.notes)
         listed = Dataset(
             classes=tuple(classes),
             labels=np.array(self.labels, np.int32),

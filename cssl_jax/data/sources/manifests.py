@@ -32,19 +32,19 @@ def read(file: Path, settings: DataSettings) -> Dataset:
 
 def parse(file: Path, notes: list[str], settings: DataSettings) -> list[Entry]:
     wanted = _COLUMNS if settings.is_first_release else _COLUMNS | {"group": entries.GROUPS}
-    columns, rows = tables.read(file, wanted, notes)
+    columns, rows = tables.read(file, wanted, notes, finds_split=not settings.is_first_release)
     if not rows:
         raise UserError(f"{printable(file)} lists no images. Add a row for each, below the header.")
     found, lines, spellings = [], dict[str, int](), dict[tuple[str, str], str]()
     for line, row in rows:
         place = f"{printable(file)}, line {line}"
-        label, task, group = (composed(row.get(key, "")) for key in ("label", "task", "group"))
-        label, group = ("" if each in MISSING else each for each in (label, group))
+        label, group = (entries.value_of(row.get(key, "")) for key in ("label", "group"))
+        task = composed(row.get("task", ""))
         split = entries.split_of(row.get("split", ""), place) or "train"
         entry = Entry(as_stored(file.parent, row["path"]), label, task, split, group)
         # A split may be left out for an image without a label, which can only be trained on.
-        for column in {"path", "task", "split" if label else ""}.intersection(columns):
-            if not row[column]:
+        for column in ("path", "task", "split") if label else ("path", "task"):
+            if column in columns and not row[column]:
                 raise UserError(f"{place}, has no {column}. Fill it in, or remove the row.")
         if lines.setdefault(entry.path, line) != line:
             raise UserError(

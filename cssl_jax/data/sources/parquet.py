@@ -10,8 +10,7 @@ from typing import Any
 from cssl_jax.data.images import formats
 from cssl_jax.data.sources import entries, names, tables, walking
 from cssl_jax.data.sources.entries import Entry
-from cssl_jax.data.sources.listing import composed
-from cssl_jax.errors import UserError, first_line, printable
+from cssl_jax.errors import UserError, first_line, printable, some
 
 MAX_ROW_GROUP_BYTES = 2_000_000_000
 _ROWS = 32  # Read at a time.
@@ -22,49 +21,53 @@ def is_shard(name: str) -> bool:
     return walking.suffix(name) == "parquet" and not name.endswith("metadata.parquet")
 
 
+def holds_images(file: Path) -> bool:
+    """Beside images, another is a table."""
+    with contextlib.suppress(UserError), _opened(file) as opened:
+        return bool(_image_column(opened.schema_arrow))
+    return False
+
+
+def records(file: Path) -> list[dict[str, Any]]:
+    """The rows of a table, without its bytes and nested values."""
+    with _opened(file) as opened:
+        plain = [
+            f.name for f in opened.schema_arrow if not (f.type.num_fields or _is_bytes(f.type))
+        ]
+        return opened.read(plain).to_pylist()
+
+
 class Shards:
     """An image's path is `SHARD/ROW`. Reading in order goes on from where it last stopped."""
 
-    def __init__(self, root: Path) -> None:
-        self._root, self._lock = root, threading.Lock()
+    def __init__(self, root: Path, notes: list[str]) -> None:
+        self._root, self._notes, self._lock = root, notes, threading.Lock()
         self._kept: dict[tuple[str, int], bytes | None] = {}
         self._rows: Iterator[tuple[int, bytes | None]] = iter(())
         self._next = "", 0
 
     def entries(self, shard: str) -> list[Entry]:
         """Without reading any image."""
-        with self._opened(shard) as file:
-            schema, count = file.schema_arrow, file.metadata.num_rows
-            _image_column(schema)
+        with _opened(self._root / shard) as file:
+            _image_column(file.schema_arrow)
             sizes = (file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
             if max(sizes, default=0) > MAX_ROW_GROUP_BYTES:
                 raise UserError(
                     f"has a row group of more than {MAX_ROW_GROUP_BYTES:,} bytes. Write it again "
                     "with a lower row_group_size."
                 )
-            columns = {tables.heading(f.name): f.name for f in schema if not f.type.num_fields}
-            about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            features = about.get("info", {}).get("features", {})
-
-            def column(headings: Sequence[str]) -> list[str]:
-                name = next((columns[each] for each in headings if each in columns), None)
-                values = file.read([name])[0].to_pylist() if name else [None] * count
-                classes = dict(enumerate(features.get(name, {}).get("names") or ()))
-                return ["" if v is None else composed(str(classes.get(v, v))) for v in values]
-
-            typed = [tables.heading(n) for n, f in features.items() if "names" in f]
-            cells = map(column, [[*entries.LABELS, *typed], ["task"], ["split"], entries.GROUPS])
+            typed = [tables.heading(name) for name in _class_names(file)]
+            wanted = [*entries.LABELS, *typed], ["task"], ["split"], entries.GROUPS
+            labels, tasks, splits, groups = (_column(file, headings) for headings in wanted)
+            # The path's split stands in for a value such as `restval`.
             own = names.split_in(shard)
-            return [
-                Entry(
-                    f"{shard}/{row}",
-                    label,
-                    task,
-                    entries.split_of(split, "has a row") or own,
-                    group,
-                )
-                for row, (label, task, split, group) in enumerate(zip(*cells, strict=True))
-            ]
+            sides = {
+                s: names.split(s)[0] or own or entries.split_of(s, "has a row") for s in splits
+            }
+            if not any(labels) and (note := _unlabelled(file)) not in self._notes:
+                self._notes.append(note)
+        rows = enumerate(zip(labels, tasks, map(sides.__getitem__, splits), groups, strict=True))
+        return [Entry(f"{shard}/{row}", *cells) for row, cells in rows]
 
     def unpack(self, path: str) -> bytes:
         shard, _, number = path.rpartition("/")
@@ -81,12 +84,15 @@ class Shards:
                         break
                 self._next = shard, key[1] + 1
             if not (content := self._kept.get(key)):
-                raise UserError(f"{printable(self._root / path)} holds no image's bytes.")
+                raise UserError(
+                    f"{printable(self._root / path)} holds no image's bytes. "
+                    "If the shard has only paths, give the images' folder."
+                )
             return content
 
     def _from(self, shard: str, wanted: int) -> Iterator[tuple[int, bytes | None]]:
         """Each row, from the start of the row group that has `wanted`."""
-        with self._opened(shard) as file:
+        with _opened(self._root / shard) as file:
             row, column = 0, _image_column(file.schema_arrow)
             for group in range(file.num_row_groups):
                 if (end := row + file.metadata.row_group(group).num_rows) > wanted:
@@ -96,25 +102,50 @@ class Shards:
                             row += 1
                 row = end
 
-    @contextlib.contextmanager
-    def _opened(self, shard: str) -> Iterator[Any]:
-        name = printable(self._root / shard)
-        try:
-            parquet = formats.extra("pyarrow.parquet", "Parquet", "parquet")
-            with (self._root / shard).open("rb") as stream:
-                yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        except UserError as error:
-            raise UserError(f"{name} {error}") from None
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read {name}: {first_line(error)} Copy it again.") from error
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    """Within it, a `UserError` is the rest of a sentence that starts with the file's name."""
+    name = printable(file)
+    try:
+        parquet = formats.extra("pyarrow.parquet", "Parquet", "parquet")
+        with file.open("rb") as stream:
+            yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    except UserError as error:
+        raise UserError(f"{name} {error}") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {name}: {first_line(error)} Copy it again.") from error
+
+
+def _class_names(file: Any) -> dict[str, list[str]]:
+    """For each column that is a `ClassLabel`."""
+    about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features", {})
+    return {name: feature["names"] for name, feature in features.items() if "names" in feature}
+
+
+def _column(file: Any, headings: Sequence[str]) -> list[str]:
+    """The values of the first of these that it has, or empty ones."""
+    plain = [f for f in file.schema_arrow if not (f.type.num_fields or _is_bytes(f.type))]
+    columns = {tables.heading(field.name): field.name for field in plain}
+    if not (name := next(filter(None, map(columns.get, headings)), None)):
+        return [""] * file.metadata.num_rows
+    classes = dict(enumerate(_class_names(file).get(name) or ()))
+    values = file.read([name])[0].to_pylist()
+    return ["" if v is None else entries.value_of(str(classes.get(v, v))) for v in values]
+
+
+def _unlabelled(file: Any) -> str:
+    return f"Shards with the columns {some(file.schema_arrow.names, 8)} give no single label."
+
+
+def _is_bytes(kind: Any) -> bool:
+    inner = {kind.field(i).name: kind.field(i).type for i in range(kind.num_fields)}
+    return "binary" in str(inner.get("bytes", kind if not inner else ""))
 
 
 def _image_column(schema: Any) -> str:
-    def is_bytes(kind: Any) -> bool:
-        inner = {kind.field(i).name: kind.field(i).type for i in range(kind.num_fields)}
-        return "binary" in str(inner.get("bytes", kind if not inner else ""))
-
-    found = [field.name for field in schema if is_bytes(field.type)]
+    found = [field.name for field in schema if _is_bytes(field.type)]
     if found := [name for name in found if not names.speaks_of_masks(name)]:
         return next(filter(names.holds_images, found), found[0])
     raise UserError(

@@ -133,9 +133,8 @@ def _with_range(dataset: Dataset, settings: DataSettings) -> Dataset:
         return dataset
     if settings.pixel_range:
         return dataset.with_range(settings.pixel_range)
-    low, high = pixels.estimate(dataset.extents[~dataset.is_test]) or pixels.estimate(
-        dataset.extents
-    )
+    of_training = pixels.estimate(dataset.extents[~dataset.is_test])
+    low, high = of_training or pixels.estimate(dataset.extents)
     note = (
         f"In images of more than 8 bits, {low:g} is black and {high:g} is white, as estimated from "
         "them all. A run keeps that. --config.data.pixel_range=BLACK,WHITE states another."
@@ -165,7 +164,8 @@ def _from_path(
         return _read_tfds([folder for folder in prepared if folder], settings, domains)
     for level in [top] if past else folders.levels(top, settings):
         is_open = settings.layout == "auto" and not folders.train_folder(level, settings)
-        if (is_open or settings.layout == "domain_lists") and domain_lists.domains_in(level.path):
+        is_open |= settings.layout == "domain_lists"
+        if is_open and domain_lists.recognises(level.path, settings):
             found = domain_lists.read(level.path, settings, domains)
             return dataclasses.replace(found, layout="domain_lists")
     if past:

@@ -25,7 +25,7 @@ def joined(
         if entry.split == "train" and is_for_testing and settings.layout == "auto":
             raise _disagreement(next(iter(said)), f"{path} is listed for training", "folders")
         is_outside = lists_training or (has_splits and not split)
-        if path not in listed and not is_for_testing and is_outside:
+        if not entry.split and not is_for_testing and is_outside:
             unused.append(path)
             continue
         label = entry.label
@@ -88,7 +88,8 @@ def _agreement(
             return dict(both.keys())
         return {} if ours == theirs else None
     if len(theirs) > 1 and settings.layout == "auto" and settings.labels != "none":
-        (label, folder), path = next(each for each in both.items() if each[0][0] != each[0][1])
+        label, folder = next((label, folder) for label, folder in both if label != folder)
+        path = both[label, folder]
         what = f"{path} has the label {label} in {file}, and lies in the folder {folder}"
         raise _disagreement(file, what, "folders")
     return None

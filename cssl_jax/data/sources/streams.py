@@ -13,7 +13,7 @@ import numpy as np
 
 from cssl_jax.data.batch import Canvas, Frame
 from cssl_jax.data.dataset import Dataset, DataSettings, Deliveries, digest
-from cssl_jax.data.sources import folders, layouts, names
+from cssl_jax.data.sources import folders, layouts, manifests, names
 from cssl_jax.data.sources.listing import composed
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
@@ -23,6 +23,7 @@ _ARRIVING = re.compile(
     r".*\.(part|partial|filepart|crdownload|download|tmp|aria2)|(.*/)?\.[^/]+\.\w{3,4}\.\w{6}",
     re.IGNORECASE | re.DOTALL,
 )
+_MASKS = "It holds masks or the like. If it is a task, pass --config.data.companions=keep."
 
 
 def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dataset:
@@ -35,6 +36,9 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
         return not any(name == p or fnmatch.fnmatchcase(name, p) for p in settings.ignore)
 
     train, loose = folders.train_folder(top, settings), [*filter(is_wanted, top.images())]
+    sides = {*names.splits([folder.name for folder in top.filled()]).values()}
+    if train and train.name.lower() not in names.TRAIN_NAMES and len(sides) == 1:
+        train = None  # `train1` is a task, unless there is a test folder too.
     if (train and is_wanted(train.name)) or loose:
         held = train.prefix if train else f"images of no task ({some(loose, 3)})"
         raise UserError(
@@ -43,6 +47,7 @@ def read(top: Folder, settings: DataSettings, seen: Collection[str] = ()) -> Dat
         )
     files = (file for file in top.files() if is_wanted(file) and file not in top.images())
     passed_over = {composed(file): _no_folder(top, file) for file in files}
+    passed_over |= dict.fromkeys(map(composed, top.companion_folders()), _MASKS)
     parts, waiting, told, ignored = {}, {}, collections.defaultdict(list), top.others(deep=False)
     for name, folder in folders.by_name(top.folders()).items():
         if not is_wanted(name):
@@ -95,6 +100,8 @@ def _has_only_tests(folder: Folder, settings: DataSettings) -> bool:
 def _no_folder(top: Folder, name: str) -> str:
     if not (top.path / name).exists():
         return "It is a link that leads nowhere."
+    if manifests.is_manifest(name):
+        return "A table is read in a task's folder, or as the path if it has the column task."
     return "It is a file, and a task is a folder. If it is an archive, unpack it."
 
 
@@ -113,15 +120,7 @@ def _joined(parts: Sequence[Dataset], origin: str, domains: Sequence[str]) -> Da
         assert part.read_with
         return part.read_with(pixel_range, own, size)
 
-    groups = [
-        start
-        + (
-            np.arange(len(part.labels))
-            if part.groups is None
-            else np.unique(part.groups, return_inverse=True)[1]
-        )
-        for start, part in zip(starts, parts, strict=False)
-    ]
+    groups = [start + _groups(part) for start, part in zip(starts, parts, strict=False)]
     return Dataset(
         classes=classes,
         labels=np.concatenate([np.zeros(0, np.int32), *labels]),
@@ -141,3 +140,10 @@ def _joined(parts: Sequence[Dataset], origin: str, domains: Sequence[str]) -> Da
         extents=np.concatenate([np.zeros((0, 3)), *(part.extents for part in parts)]),
         read_with=read_with,
     )
+
+
+def _groups(part: Dataset) -> np.ndarray:
+    """Numbers below that of its images."""
+    if part.groups is None:
+        return np.arange(len(part.labels))
+    return np.unique(part.groups, return_inverse=True)[1]

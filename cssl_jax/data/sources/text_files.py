@@ -16,8 +16,10 @@ def read(file: Path, notes: list[str] | None = None) -> str:
         raise UserError(
             f"{printable(file)} has more than {MAX_BYTES:,} bytes. List fewer images in it."
         )
+    if not (content := file.read_bytes()):
+        return ""
     # It tries them in order. A statistical detector takes some valid UTF-8 for Windows-1252.
-    found = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    found = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
     text, encoding = found.unicode_markup or "", found.original_encoding
     accepted = ("utf-8", "utf-16le", "utf-16be", *([] if notes is None else ["cp1252"]))
     if text and (encoding not in accepted or found.contains_replacement_characters or "\0" in text):

@@ -81,6 +81,9 @@ class Folder:
             found += folder.companions() + (folder.images(True) if name in self._companions else [])
         return found
 
+    def companion_folders(self) -> list[str]:
+        return [name for name in self._all_folders if name in self._companions]
+
     @functools.cached_property
     def has_images(self) -> bool:
         return bool(self.images()) or any(folder.has_images for folder in self.folders())

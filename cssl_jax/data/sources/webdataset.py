@@ -10,10 +10,13 @@ from pathlib import Path
 from cssl_jax.data.images.pixels import MAX_BYTES
 from cssl_jax.data.sources import entries, names, tables, walking
 from cssl_jax.data.sources.entries import Entry
-from cssl_jax.data.sources.listing import composed
 from cssl_jax.errors import UserError, first_line, printable
 
 _MAX_LABEL_BYTES = 1_000_000
+_SEVERAL = (
+    "Files whose names agree up to the first dot are one sample, and only one image of each is "
+    "read. To read all, unpack the shards."
+)
 
 
 def is_shard(name: str) -> bool:
@@ -28,8 +31,9 @@ def is_numbered(name: str) -> bool:
 class Shards:
     """An image's path is `SHARD/MEMBER`."""
 
-    def __init__(self, root: Path) -> None:
-        self._root, self._spans = root, dict[str, tuple[str, int, int]]()
+    def __init__(self, root: Path, notes: list[str]) -> None:
+        self._root, self._notes = root, notes
+        self._spans: dict[str, tuple[str, int, int]] = {}
 
     def entries(self, shard: str) -> list[Entry]:
         """From the headers and the labels, without reading any image."""
@@ -55,23 +59,39 @@ class Shards:
         members = [m for m in tar if m.isfile() and not walking.is_clutter(m.name)]
         for key, own in itertools.groupby(sorted(members, key=_key), _key):
             parts = {member.name[len(key) + 1 :].lower(): member for member in own}
-            images = [m for ending, m in parts.items() if _is_image(ending)]
+            images = sorted(filter(_is_image, parts), key=_is_another_view)
             if not images:
                 continue
-            said = {"cls": _text(tar, parts.get("cls") or parts.get("cls.txt"))}
-            if isinstance(about := json.loads(_text(tar, parts.get("json")) or "{}"), dict):
-                plain = {k: v for k, v in about.items() if isinstance(v, str | int | float)}
-                said = {tables.heading(k): str(v) for k, v in plain.items()} | {
-                    k: v for k, v in said.items() if v
-                }
+            if images[1:] and _SEVERAL not in self._notes:
+                self._notes.append(_SEVERAL)
+            image, said = parts[images[0]], _said(tar, parts)
             label, group = (
-                composed(next((said[h] for h in headings if said.get(h)), ""))
+                entries.value_of(next(filter(None, map(said.get, headings)), ""))
                 for headings in (("cls", *entries.LABELS), entries.GROUPS)
             )
-            path = f"{shard}/{images[0].name.lstrip('/')}"
-            self._spans[path] = shard, images[0].offset_data, images[0].size
-            split = names.split_in(f"{shard}/{key.rpartition('/')[0]}")
+            path = f"{shard}/{image.name.lstrip('/')}"
+            self._spans[path] = shard, image.offset_data, image.size
+            # A sample's folder may be its class, so the shard's name comes first.
+            above = (part for part in key.split("/")[:-1] if not names.split(part)[1])
+            split = names.split_in(shard) or names.split_in("/".join(above))
             yield Entry(path, label, split=split, group=group)
+
+
+def _said(tar: tarfile.TarFile, parts: dict[str, tarfile.TarInfo]) -> dict[str, str]:
+    """A sample's fields by their plain headings: from its JSON, its `.cls` or its `.label.txt`."""
+    about = json.loads(_text(tar, parts.get("json")) or "{}")
+    fields = about.items() if isinstance(about, dict) else ()
+    said = {tables.heading(k): str(v) for k, v in fields if isinstance(v, str | int | float)}
+    for ending, member in parts.items():
+        heading = ending.removesuffix(".txt").rpartition(".")[2]
+        if heading in entries.LABELS:
+            said[heading] = _text(tar, member)
+    return said
+
+
+def _is_another_view(ending: str) -> bool:
+    """`depth.png`, and not `jpg` or `rgb.png`."""
+    return not names.holds_images(ending) and "." in ending
 
 
 def _key(member: tarfile.TarInfo) -> str:
