@@ -3,10 +3,14 @@
 import errno
 import fcntl
 import queue
+import tarfile
 import threading
 import time
 
 import numpy as np
+import pictures
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tiny
 from etils.epath import backend
@@ -65,6 +69,28 @@ def test_a_run_in_a_bucket_resumes_and_ends_as_on_a_disk(
     np.testing.assert_equal(tiny.outcome(tmp_path / "fetched"), tiny.outcome(finished))
     command("evaluate", "gs://b/run", "--config.evaluation.knn_neighbors=3")
     assert not (finished / "gs:").exists()
+
+
+@pytest.mark.parametrize("layout", ["folders", "tables", "lists", "parquet", "webdataset"])
+def test_a_layout_in_a_bucket_is_read_as_on_a_disk(layout, bucket, tmp_path):
+    names = pictures.numbered("cat", "dog", count=2)
+    files = [pictures.write(tmp_path / "loose", name) / name for name in names]
+    root = tmp_path / ("shards" if layout in ("parquet", "webdataset") else "loose")
+    root.mkdir(exist_ok=True)
+    if layout == "tables":
+        (root / "labels.csv").write_text(f"path,split\n{names[0]},test\n")
+    elif layout == "lists":
+        (root / "test.txt").write_text(names[0])
+    elif layout == "parquet":
+        pq.write_table(pa.table({"image": [f.read_bytes() for f in files]}), root / "0.parquet")
+    elif layout == "webdataset":
+        with tarfile.open(root / "0.tar", "w") as archive:
+            archive.add(tmp_path / "loose", "images")
+    bucket.put(str(root), "gs://b/photos", recursive=True)
+    there, here = pictures.read("gs://b/photos"), pictures.read(root)
+    assert there.layout == layout
+    assert there.is_test.tolist() == here.is_test.tolist()
+    assert there.fingerprint(np.arange(4)) == here.fingerprint(np.arange(4))
 
 
 @pytest.mark.parametrize("place", ["bucket", "disk without locks"])
