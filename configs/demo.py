@@ -1,6 +1,6 @@
 """Five tasks of two handwritten digits each, in a few minutes on two cores. No download.
 
-    launch/local.sh --config=configs/demo.py
+    launch/local.sh --config=configs/demo.py:simclr,replay
     launch/local.sh --config=configs/demo.py:mae,finetune
 
 docs/results.md has the accuracies to expect.

@@ -103,14 +103,14 @@ def test_the_default_directory_is_named_after_the_run(photos, command, tmp_path,
 
 
 @pytest.mark.slow
-def test_the_demo_gains_five_points_without_loading_tensorflow(tmp_path, monkeypatch):
+def test_the_readmes_demo_keeps_learning_without_loading_tensorflow(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     program = (
         "import sys; from cssl_jax.main import main; "
         "sys.exit(main(sys.argv[1:]) or 'tensorflow' in sys.modules)"
     )
     # The recipe was not tuned on this seed.
-    flags = ["--config=configs/demo.py", "--config.seed=10", f"--workdir={tmp_path}"]
+    flags = ["--config=demo:simclr,replay", "--config.seed=0", f"--workdir={tmp_path}"]
     subprocess.run([sys.executable, "-c", program, *flags], check=True)
-    linear = tiny.results(tmp_path)["evaluations"]["linear"]
-    assert linear["final"] >= np.mean(linear["untrained"]) + 5
+    for probe in tiny.results(tmp_path)["evaluations"].values():
+        assert probe["final"] >= max(np.mean(probe["untrained"]) + 5, np.mean(probe["accuracy"][0]))
