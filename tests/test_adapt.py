@@ -225,6 +225,7 @@ def test_the_chosen_size_and_the_start_are_stored(adapt, model, photos, command,
     )
 
 
+@pytest.mark.slow
 def test_trained_weights_with_a_map_from_the_images_at_hand(adapt, photos, command, tmp_path):
     changes = {"train.steps": 3, "optimizer.train_last_blocks": 1, "optimizer.low_rank": 0}
     text = command(*adapt(photos, "plain", changes | {"train.whiten": False}, "adapt:simclr"))

@@ -78,9 +78,9 @@ def test_damaged_files_are_named_and_the_rest_stay_aligned(stored, tmp_path, mon
         Image.fromarray(PIXELS[good.index(i) if i in good else 0]).save(images / f"{i}.png")
         if i not in good:
             os.truncate(images / f"{i}.png", 20 * i)
-    (images / "phone.heic").touch()
+    (images / "camera.cr2").touch()
     text = embed(run, images, tmp_path / "features.npz", None, False)
-    assert "6 of 10 files" in text and "phone.heic" in text
+    assert "6 of 10 files" in text and "camera.cr2" in text
     assert [i for i in range(10) if f"{images / str(i)}.png" not in text] == good
     found = np.load(tmp_path / "features.npz")
     assert found["paths"].tolist() == [str(images / f"{i}.png") for i in good]

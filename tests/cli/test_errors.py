@@ -109,10 +109,10 @@ def test_a_batch_is_checked_while_the_image_size_is_left_to_the_model(photos, re
 
 
 def test_an_empty_task(refused, tmp_path):
-    data = tiny.write_folders(tmp_path / "data", classes=2)
-    for file in (data / "train/class1").iterdir():
+    data = tiny.write_folders(tmp_path / "data", classes=3)
+    for file in (data / "train/class2").iterdir():
         file.unlink()
-    assert "Task 1 (class1) has no training images" in refused(*tiny.flags(data, tmp_path / "run"))
+    assert "Task 1 (class2) has no training images" in refused(*tiny.flags(data, tmp_path / "run"))
 
 
 def test_damaged_images_are_named_and_counted_before_training(refused, tmp_path):

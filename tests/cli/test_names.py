@@ -10,7 +10,8 @@ import tiny
 from pictures import numbered, write
 from rich.console import Console
 
-from cssl_jax.cli import tables, train
+from cssl_jax.cli import tables
+from cssl_jax.config import files
 from cssl_jax.errors import UserError, some
 from cssl_jax.system import console
 
@@ -40,7 +41,7 @@ def test_the_log_results_and_errors_keep_only_newlines(capsys, command, monkeypa
     def refuse(config):
         raise UserError(NAME)
 
-    monkeypatch.setattr(train.files, "load_config", refuse)
+    monkeypatch.setattr(files, "load_config", refuse)
     assert command("--config=demo", status=2) == f"Error: {shown}"
 
 
@@ -66,8 +67,8 @@ def test_a_bar_takes_no_markup(is_renamed, monkeypatch):
         (["test/a/1.png", "b/1.png"], {}, ""),
         (["train/a/1.png", "training/a/1.png"], {}, ""),
         (["train/a/1.png", f"train/{NAME}.png"], {}, ""),
-        (["train/a/1.png", f"test/{NAME}/1.png"], {}, ""),
-        (["train/a/1.png", "test/a/1.png", "test/1.png"], {}, ""),
+        (["train/a/1.png", "train/b/1.png", f"test/{NAME}/1.png"], {}, ""),
+        (["train/a/1.png", "train/b/1.png", "test/a/1.png", "test/1.png"], {}, ""),
         (numbered(f"{NAME}/a", f"{NAME}/b"), {f"{NAME}/a/{NAME}.png": "no image"}, ""),
         ([], {"m.csv": "no,heading"}, "m.csv"),
         ([], {"m.csv": "path\n"}, "m.csv"),

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from cssl_jax.data.dataset import Dataset
+from cssl_jax.data.dataset import Dataset, DataSettings
 from cssl_jax.data.scenarios import Scenario
 from cssl_jax.data.sources import domain_lists, manifests, splits
 from cssl_jax.errors import UserError
@@ -118,7 +118,8 @@ def test_tasks_are_disjoint_and_complete(data, kind, order, count, seed, validat
 @seeded(40)
 @given(datasets(), st.floats(0.01, 0.99))
 def test_holding_out_takes_its_fraction_of_each_class_and_never_all(data, fraction):
-    data = splits.hold_out(data.subset(np.flatnonzero(~data.is_test)), fraction)
+    data = data.subset(np.flatnonzero(~data.is_test))
+    data = splits.hold_out(data, DataSettings(test_fraction=fraction), is_task=False)
     for label, domain in set(zip(data.labels, data.domains, strict=True)):
         held = data.is_test[(data.labels == label) & (data.domains == domain)]
         assert (len(held) > 1) <= held.sum() < len(held)
@@ -159,7 +160,7 @@ def test_a_manifest_gives_back_what_was_written(
         unnamed = {"label": "", "task": "", "split": "train"}
         expected.append(manifests.Entry(**unnamed | {column: row[column] for column in columns}))
     file.write_bytes(text.getvalue().encode(encoding))
-    assert manifests.parse(file, []) == expected
+    assert manifests.parse(file, [], DataSettings()) == expected
 
 
 @seeded(100)
@@ -191,7 +192,10 @@ PIECES = [
 @given(st.sampled_from([b"", b"path\n", b"path,label\n"]), st.lists(st.sampled_from(PIECES)))
 def test_any_bytes_give_entries_or_a_message(file, header, pieces):
     file.write_bytes(header + b"".join(pieces))
-    for parse in lambda: manifests.parse(file, []), lambda: list(domain_lists.parse(file)):
+    for parse in (
+        lambda: manifests.parse(file, [], DataSettings()),
+        lambda: list(domain_lists.parse(file)),
+    ):
         with contextlib.suppress(UserError):
             entries = parse()
             assert entries

@@ -13,6 +13,8 @@ from cssl_jax import experiment
 from cssl_jax.cli import train
 from cssl_jax.config import keys
 
+pytestmark = pytest.mark.slow
+
 LAUNCH = Path(__file__).parents[2] / "launch"
 
 
@@ -79,7 +81,6 @@ def test_seeds_paths_and_overrides_reach_each_run(commands):
     assert f"--workdir=runs/augneg/{name}" in lines[16]
 
 
-@pytest.mark.slow
 def test_a_second_pass_skips_what_is_finished(photos, command, commands, tmp_path):
     smaller = {"data.name": "folder", "scenario.class_order": "natural"}
     smaller |= {"evaluation.paper.epochs": 1, "evaluation.paper.batch_size": 8}

@@ -160,7 +160,8 @@ def test_rematerialisation_and_bfloat16_keep_the_gradient(methods, changes):
 
 
 @pytest.mark.parametrize(("methods", "changes"), CASES)
-def test_bfloat16_is_for_the_products_and_not_for_the_state(methods, changes):
+def test_bfloat16_is_for_the_products_and_not_for_the_state(methods, changes, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # A CPU convolves by products.
     flags = {"train.precision": "bfloat16", "train.rematerialize": True}
     train_step, state, batch = second_task(methods, changes | flags)
     trace = jax.make_jaxpr(train_step.apply, axis_env=[("devices", 1)], return_shape=True)

@@ -19,6 +19,8 @@ from cssl_jax import main
 from cssl_jax.runs.directory import Run
 from cssl_jax.system import storage
 
+pytestmark = pytest.mark.slow
+
 WAITS = {"data.min_images": 10}
 
 
@@ -53,7 +55,6 @@ def choices(message):
     ]
 
 
-@pytest.mark.slow
 def test_a_half_copied_folder_waits_and_keeps_its_claim(inbox, flags, command):
     arrive(inbox, "day3", numbers=range(3))
     arrive(inbox, "day4", "day5")
@@ -142,7 +143,6 @@ def test_a_trained_folder_that_loses_images_is_scored_no_more(inbox, flags, comm
     assert [score is None for score in last] == [True, False, False]
 
 
-@pytest.mark.slow
 def test_a_long_stream_scores_only_recent_tasks_unless_asked(inbox, flags, command, tmp_path):
     arrive(inbox, "day3", "day4")
     whole = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-whole"))
@@ -218,7 +218,6 @@ class Courier:
         (self.run / "results.json").write_text('{"format_version": 1, "tas')
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_any_sequence_ends_in_a_finished_run(seed, photos, tmp_path, capsys, monkeypatch):
     inbox, run = arrive(tmp_path / "inbox", "day0"), tmp_path / "run"

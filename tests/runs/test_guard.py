@@ -21,6 +21,8 @@ from cssl_jax.runs.directory import Run
 from cssl_jax.runs.history import History
 from cssl_jax.training.checkpoints import Checkpoints
 
+pytestmark = pytest.mark.slow
+
 GENTLE = {"optimizer.learning_rate": 1e-4, "train.batch_norm": "frozen"}
 RUINED, DENTED = 30, 0.4
 
@@ -98,7 +100,6 @@ def test_a_task_is_pulled_back_towards_the_current_weights(guarded, command, tmp
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-@pytest.mark.slow
 def test_small_losses_are_counted_from_the_start(guarded, command, tmp_path, monkeypatch):
     """Each call of `hits` loses two more of the 240 images than the encoder before."""
     known = {}
@@ -130,7 +131,6 @@ def test_whiten_is_pulled_back_by_its_strength(photos, precious, command, tmp_pa
     np.testing.assert_equal(weights(tmp_path / "run", 0), weights(tmp_path / "weak", 0))
 
 
-@pytest.mark.slow
 def test_without_labels_a_task_is_not_judged(command, tmp_path):
     arrive(tmp_path / "inbox", "day1", "day2", labelled=False, numbers=range(20))
     assert "not judged" in command(*streams.flags(tmp_path, {"guard.mode": "on"}))
@@ -154,7 +154,6 @@ def test_the_drift_says_when_its_images_change(command, tmp_path):
     assert "does not compare with the last, which was on day2" in found[2]["words"]
 
 
-@pytest.mark.slow
 def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_path, monkeypatch):
     run = tmp_path / "run"
     command(*guarded("day1"))
@@ -178,7 +177,6 @@ def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_pat
     assert verdicts(run)[2]["cause"] == "collapsed"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("methods", ["moco,augneg", "byol,ewc"])
 def test_a_stop_at_any_stage_of_a_verdict_loses_nothing(
     methods, guarded, command, tmp_path, monkeypatch

@@ -15,6 +15,8 @@ from cssl_jax.errors import UserError
 from cssl_jax.models.weights.torch_names import to_torch
 from cssl_jax.runs import pretrained
 
+pytestmark = pytest.mark.slow
+
 
 def load(source, changes=None):
     changes = {"encoder.init_from": source, **(changes or {})}

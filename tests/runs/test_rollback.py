@@ -19,6 +19,8 @@ from cssl_jax.runs.directory import Run
 from cssl_jax.system import storage
 from cssl_jax.training.monitor import Monitor
 
+pytestmark = pytest.mark.slow
+
 METHODS = "moco,cassle"
 STILL = "--config.optimizer.learning_rate=1e-12", "--config.optimizer.warmup_from=0"
 
@@ -56,7 +58,6 @@ def test_a_task_that_is_rolled_back_trains_again_bit_for_bit(to, run, photos, co
     np.testing.assert_equal(tiny.outcome(run), expected)
 
 
-@pytest.mark.slow
 def test_a_rollback_that_is_stopped_is_finished_by_the_next_command(
     run, command, tmp_path, monkeypatch
 ):
@@ -75,7 +76,6 @@ def test_a_rollback_that_is_stopped_is_finished_by_the_next_command(
     np.testing.assert_equal(tiny.outcome(copy), expected)
 
 
-@pytest.mark.slow
 def test_skipped_tasks_leave_no_trace(run, command, tmp_path):
     command("rollback", run, "--to=0")
     assert "skips them" in command("rollback", run, "--to=0", "--skip")
@@ -90,7 +90,6 @@ def test_skipped_tasks_leave_no_trace(run, command, tmp_path):
     assert [task["name"] for task in status(command, run)["tasks"]] == ["day1", "day3"]
 
 
-@pytest.mark.slow
 def test_beyond_the_kept_ends_a_run_goes_on_from_the_encoder(run, command, tmp_path):
     arrive(tmp_path / "inbox", "day4")
     command("train", f"--workdir={run}")
@@ -101,7 +100,6 @@ def test_beyond_the_kept_ends_a_run_goes_on_from_the_encoder(run, command, tmp_p
     assert abs(weights(run, 0)["conv1.weight"] - weights(run, None)["conv1.weight"]).max() > 1e-3
 
 
-@pytest.mark.slow
 def test_a_damaged_checkpoint_whose_folders_are_gone(run, command, tmp_path):
     shutil.rmtree(tmp_path / "inbox")
     arrive(tmp_path / "inbox", "day4")
@@ -115,7 +113,6 @@ def test_a_damaged_checkpoint_whose_folders_are_gone(run, command, tmp_path):
     assert status(command, run)["current"]["task"] == 3
 
 
-@pytest.mark.slow
 def test_keys_hold_from_the_next_task_that_has_not_begun(run, command, tmp_path, monkeypatch):
     expected = weights(run, 1)
     command("rollback", run, "--to=0")
@@ -150,7 +147,6 @@ def test_what_cannot_change_is_refused(run, refused, tmp_path):
     assert "is not a run yet" in refused("train", f"--workdir={tmp_path}/none")
 
 
-@pytest.mark.slow
 def test_a_lower_rate_rescues_a_task_that_diverged(run, command, refused):
     expected, rate = weights(run, 2), Run.open(run).plan.optimizer.learning_rate
     command("rollback", run, "--to=1")
@@ -170,7 +166,6 @@ def test_results_that_are_cut_off_are_rebuilt(run, command):
     assert tiny.results(run) == expected
 
 
-@pytest.mark.slow
 def test_a_finished_run_is_read_from_a_read_only_disk(run):
     script = 'mount --bind "$1" "$1" && mount -o remount,ro,bind "$1" || exit 77; shift; exec "$@"'
     train = [sys.executable, "-m", "cssl_jax.main", "train", f"--workdir={run}"]
@@ -184,7 +179,6 @@ def test_a_finished_run_is_read_from_a_read_only_disk(run):
     assert child.returncode == 0 and "Final accuracy" in child.stdout, child.stderr
 
 
-@pytest.mark.slow
 def test_status_opens_no_device(run, tmp_path):
     arrive(tmp_path / "inbox", "day4")
     asking = [sys.executable, "-m", "cssl_jax.main", "status", run, "--json"]

@@ -17,6 +17,8 @@ from cssl_jax.config.run_names import run_name
 from cssl_jax.evaluation import features
 from cssl_jax.training.monitor import Monitor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def two_days(command, tmp_path):

@@ -10,7 +10,7 @@ import tiny
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Step, Strategy
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
 
 
 def encoder(state):
@@ -45,7 +45,6 @@ def in_second_task(train_step):
     return state, learn
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ewc", "si", "der", "lump", "less_forget", "pfr"])
 def test_the_strategy_changes_a_later_tasks_update(strategy):
     # The defaults suit thousands of steps: one step's path is short, and most mixtures are slight.
@@ -161,7 +160,9 @@ def test_lump_mixes_each_step_with_one_beta_distributed_weight():
 
     def mixtures(state, batch):
         def one(key):
-            step = Step(batch, state.strategy, train_step.objective, key, train_step.views.augment)
+            step = Step(
+                batch, state.strategy, train_step.objective, key, train_step.views.augment, 8
+            )
             return train_step.strategy.prepare(step).views
 
         return parallel.gather(jax.vmap(one)(jax.random.split(jax.random.key(0), 1000)), axis=2)

@@ -157,6 +157,9 @@ def test_anchor_holds_the_features_of_dead_leaves_to_the_tasks_start(float64):
     teacher = state.model
     state, metrics = learn(state, tiny.batch(1))
     assert metrics["loss/anchor"] == pytest.approx(0, abs=1e-12)
+    rng = np.random.default_rng(0)
+    moved = jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape), state.model.params)
+    state = state.replace(model=state.model.replace(params=moved))
 
     def views(state, batch):
         draw_key, augment_key = jax.random.split(state.key(3))

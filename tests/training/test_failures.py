@@ -147,6 +147,8 @@ LATER_CALL = """
 import jax, numpy as np, resource
 from cssl_jax.errors import UserError, explaining_memory
 
+pytestmark = pytest.mark.slow
+
 large = jax.jit(lambda x: jax.numpy.tile(x, 1 << 27))
 for _ in range(2):
     large(np.ones(1, np.float32)).block_until_ready()
@@ -160,7 +162,6 @@ except UserError as error:
 """
 
 
-@pytest.mark.slow
 def test_memory_that_runs_out_in_a_later_call_is_explained_too():
     assert b"Lower train.batch_size" in subprocess.check_output([sys.executable, "-c", LATER_CALL])
 
@@ -173,7 +174,6 @@ exit $status
 """
 
 
-@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(finished, photos, command, tmp_path, monkeypatch):
     run = tmp_path / "run"
     flags = tiny.flags(photos, run, changes=OFTEN)
@@ -192,7 +192,6 @@ def test_a_full_disk_keeps_the_last_checkpoint(finished, photos, command, tmp_pa
     np.testing.assert_equal(tiny.outcome(run), tiny.outcome(finished))
 
 
-@pytest.mark.slow
 def test_a_living_process_keeps_others_out_and_a_dead_one_does_not(
     photos, command, refused, tmp_path
 ):
@@ -209,7 +208,6 @@ def test_a_living_process_keeps_others_out_and_a_dead_one_does_not(
     assert "Final accuracy" in command(*flags)
 
 
-@pytest.mark.slow
 def test_a_run_resumes_on_another_number_of_devices(
     photos, command, tmp_path, monkeypatch, use_devices, float64
 ):
@@ -259,7 +257,6 @@ def test_divergence_is_named_and_never_saved(term, words, photos, tmp_path):
     assert np.isfinite(tiny.flat(tiny.last_state(tmp_path))).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["finetune", "der"])
 def test_vicreg_diverges_through_its_biases_and_norms_unless_it_is_clipped(strategy):
     """LARS leaves those to plain SGD, and VICReg's gradient is hundreds of times SimCLR's."""
@@ -321,7 +318,6 @@ def test_collapsed_features_raise_a_warning(photos, command, tmp_path):
     assert "collapsed: after task 1" in output
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_says_what_to_lower(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # One device.
     # The state fits in the limit. The step's 100,000 × 100,000 logits, 40 GB, do not.

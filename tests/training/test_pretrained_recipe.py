@@ -13,6 +13,8 @@ from cssl_jax.data import Augment, crop_and_flip
 from cssl_jax.models.encoders import EncoderSettings
 from cssl_jax.training.optimizers import Optimizer
 
+pytestmark = pytest.mark.slow
+
 ADAMW = {"optimizer.name": "adamw", "optimizer.learning_rate": 0.01}
 
 
