@@ -1,6 +1,7 @@
 """The runs of a sweep: each pair of methods, with each value of the varied keys and each seed."""
 
 import itertools
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,8 @@ from cssl_jax.config import files, flagged, own_methods
 from cssl_jax.config.plan import Plan
 from cssl_jax.config.run_names import safe
 from cssl_jax.errors import UserError, printable
+
+log = logging.getLogger(__name__)
 
 MAX_RUNS = 10_000
 _SECTIONS = ("objective", "strategy")
@@ -37,8 +40,10 @@ def cells(
     choices = dict(map(_choices, varied))
     if "seed" in {*choices, *overrides}:
         raise UserError("A sweep sets the seed itself. Give --seeds=0,1,2.")
-    if len(choices) < len(varied) or choices.keys() & overrides.keys():
+    if len(choices) < len(varied):
         raise UserError("A key is given twice. Give all its values in one --vary=KEY=A,B,C.")
+    for key in choices.keys() & overrides.keys():  # As when a launcher's table is tried small.
+        log.warning("--config.%s holds for every run, whatever its name says.", printable(key))
     compared = _compared(config, methods, own)
     if (count := math.prod(map(len, [compared, seeds, *choices.values()]))) > MAX_RUNS:
         raise UserError(f"That is {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")
@@ -51,7 +56,7 @@ def cells(
         fixed = {key: text for key, text in overrides.items() if key not in left_out}
         options = [[(key, v) for v in own] for key, own in choices.items() if key not in left_out]
         for chosen in map(dict, itertools.product(*options)):
-            plan, _ = flagged.plan_of(each.config, fixed | chosen, each.references)
+            plan, _ = flagged.plan_of(each.config, chosen | fixed, each.references)
             cell = _cell(each, plan, fixed, chosen)
             if found.setdefault(cell.name, cell) != cell:
                 raise UserError(f"Two runs would both be {cell.name}. Rename one of the classes.")

@@ -34,7 +34,7 @@ def setting(runs: Sequence[Snapshot], settings: dict[str, Any] | None = None) ->
         fraction = settings.get("label_fraction", 1)
         labels = f", with {100 * fraction:g}% of the labels" if fraction < 1 else ""
         protocol = ", by the paper's protocol" if settings.get("protocol") == "paper" else ""
-        data = f"the {settings['split']} images of {data}{labels}{protocol}"
+        data = f"the {settings.get('split', 'test')} images of {data}{labels}{protocol}"
     objectives = {run.plan.method_titles[0] for run in runs}
     objective = f", and the objective is {objectives.pop()}" if len(objectives) == 1 else ""
     return f"on {data}. The encoder is {_either(map(_model, runs))}{objective}."

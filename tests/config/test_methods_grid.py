@@ -46,9 +46,10 @@ COVERING = [
 QUICK_CONFIGS = ("demo", "folder")
 
 
-def as_for_dinov2(resolved):
+def as_for_its_model(resolved):
     """What a config leaves to its starting weights, without a download."""
     encoder = {"name": "vit_small", "patch_size": 14, "layer_scale": True}
+    encoder = {"name": "resnet18"} if "resnet18" in resolved.encoder.init_from else encoder
     return resolved.completed(encoder, {"image_size": 112, "mean": [0.5] * 3, "std": [0.2] * 3})
 
 
@@ -152,7 +153,7 @@ def test_a_covering_subset_trains_through_two_tasks(methods):
     ],
 )
 def test_every_shipped_config_traces_at_its_real_size(name):
-    resolved = as_for_dinov2(plan.resolve(cssl_jax.load_config(name)))
+    resolved = as_for_its_model(plan.resolve(cssl_jax.load_config(name)))
     trace_second_task(resolved.train_step, resolved.train.batch_size)
 
 
@@ -169,7 +170,7 @@ RECIPES = [
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_traces_at_its_real_size(name):
-    resolved = as_for_dinov2(plan.resolve(cssl_jax.load_config(name)))
+    resolved = as_for_its_model(plan.resolve(cssl_jax.load_config(name)))
     trace_second_task(resolved.train_step, resolved.train.batch_size)
 
 

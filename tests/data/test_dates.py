@@ -4,8 +4,8 @@ import pytest
 from pictures import numbered, read, told, write
 
 from cssl_jax.data import DataSettings
-from cssl_jax.data.sources import task_order
 from cssl_jax.data.sources.deliveries import Past
+from cssl_jax.data.sources.naming import task_order
 from cssl_jax.errors import UserError
 
 

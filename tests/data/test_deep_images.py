@@ -58,6 +58,10 @@ RED_GREEN_BLUE = {"bands": (4, 3, 2)}
 # How a picture is saved, and the settings. Those of one band get its green.
 COLOUR = {
     "12-bit PNG": (lambda f, p: f.write_bytes(imagecodecs.png_encode(deep(p, 4095))), {}),
+    "12-bit PPM": (
+        lambda f, p: f.write_bytes(b"P6\n# A\n40 40\n65535\n" + deep(p, 4095, ">u2").tobytes()),
+        {},
+    ),
     "planar": (tiff(lambda p: planes(deep(p, 65535)), photometric="rgb", planarconfig=2), {}),
     "planar, 8 bits": (tiff(planes, photometric="rgb", planarconfig=2), {}),
     "three bands of grey": (tiff(lambda p: p, photometric=1, planarconfig=1), {}),

@@ -13,8 +13,9 @@ from pictures import numbered, read, told, write
 from PIL import Image
 
 from cssl_jax.data import DataSettings, Loader
-from cssl_jax.data.sources import loose_images, parquet
+from cssl_jax.data.sources import loose_images
 from cssl_jax.data.sources.deliveries import Past
+from cssl_jax.data.sources.shards import parquet
 from cssl_jax.errors import UserError
 
 

@@ -89,6 +89,11 @@ CASES = {
         {"val/val_annotations.txt": "c.png\tn2\t0\t0\t31\t31", "train/n1/n1_boxes.txt": "a.png\t0"},
         "train/n1/images/a=n1 train/n2/images/b=n2 val/images/c=n2!",
     ),
+    "celeba": (
+        "img/1 img/2 img/3",
+        {"list_eval_partition.txt": "1.png 0\n2.png 1\n3.png 2"},
+        "img/1=",
+    ),
     "cub": (
         "images/a/1 images/a/2 images/b/3",
         {"images.txt": "1 a/1.png\n2 a/2.png\n3 b/3.png", "train_test_split.txt": "1 0\n2 1\n3 1"},

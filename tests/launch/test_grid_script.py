@@ -28,7 +28,7 @@ def commands(command, tmp_path):
         line = [launch / script, "--dry-run", *arguments]
         sweeps = subprocess.check_output(line, text=True, env=os.environ | variables).splitlines()
         lines = "".join(command(*shlex.split(sweep)) for sweep in sweeps).splitlines()
-        return [shlex.split(line)[3:] for line in lines]
+        return [shlex.split(line)[3:] for line in lines if not line.startswith("Warning")]
 
     return of
 

@@ -31,12 +31,8 @@ def two_days(command, tmp_path):
     ("methods", "changes"),
     [
         ("moco,augneg", {}),
-        pytest.param("supervised,der", {}, marks=pytest.mark.slow),
-        pytest.param(
-            "byol,ewc",
-            {"evaluation.split": "validation", "scenario.fraction": 0.7},
-            marks=pytest.mark.slow,
-        ),
+        ("supervised,der", {}),
+        ("byol,ewc", {"evaluation.split": "validation", "scenario.fraction": 0.7}),
     ],
 )
 def test_a_later_task_trains_as_if_all_had_come_at_once(methods, changes, command, tmp_path):

@@ -83,8 +83,8 @@ def flip_a_bit(folder):
     "damage",
     [
         flip_a_bit,
-        pytest.param(lambda folder: shutil.rmtree(folder / "state/d"), marks=pytest.mark.slow),
-        pytest.param(lambda f: os.truncate(f / "position/metadata", 9), marks=pytest.mark.slow),
+        lambda folder: shutil.rmtree(folder / "state/d"),
+        lambda folder: os.truncate(folder / "position/metadata", 9),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, finished, photos, command):
@@ -242,11 +242,7 @@ class Breaks(cssl_jax.Strategy):
     ("term", "words"),
     [
         (lambda x, now: jnp.where(now, jnp.inf, 0), "loss/mine is inf at step 4 of task 0"),
-        pytest.param(
-            lambda x, now: jnp.sqrt(0 * x + 1 - now),
-            "gradient/encoder is nan at step 4 of task 0",
-            marks=pytest.mark.slow,
-        ),
+        (lambda x, now: jnp.sqrt(0 * x + 1 - now), "gradient/encoder is nan at step 4 of task 0"),
     ],
 )
 def test_divergence_is_named_and_never_saved(term, words, photos, tmp_path):

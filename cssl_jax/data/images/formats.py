@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 from types import ModuleType
 from typing import IO, Any
 
@@ -21,6 +22,7 @@ HEAD = 132  # The bytes that tell a format.
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By colour type. Pillow keeps all the bits of plain grey.
+_DEEP_PPM = re.compile(rb"P6\s+(?:#.*\n\s*)*(\d+)\s+(\d+)\s+65535\s")
 _MANY_BANDS = 33
 
 
@@ -34,6 +36,8 @@ def read(stream: IO[bytes], reading: Reading, found: Findings) -> Image.Image | 
         return _tiff(stream, reading, found)
     if head.startswith(b"\x89PNG") and head[24:25] == b"\x10" and head[25] in _PNG_CHANNELS:
         return _deep_png(stream, _PNG_CHANNELS[head[25]], reading, found)
+    if header := _DEEP_PPM.match(head):
+        return _deep_ppm(stream, header, reading, found)
     if head[4:8] == b"ftyp" and any(brand in head[8:40] for brand in _HEIF):
         return _heif(stream)
     return None
@@ -131,6 +135,15 @@ def _deep_png(stream: IO[bytes], channels: int, reading: Reading, found: Finding
         image = pixels.picture(imagecodecs.png_decode(stream.read()), reading, found, True)
         image.info |= {key: header.info[key] for key in {"icc_profile", "exif"} & {*header.info}}
         return image
+
+
+def _deep_ppm(
+    stream: IO[bytes], header: re.Match, reading: Reading, found: Findings
+) -> Image.Image:
+    check_sides(width := int(header[1]), height := int(header[2]))
+    stream.seek(header.end())
+    values = np.frombuffer(stream.read(6 * width * height), ">u2").reshape(height, width, 3)
+    return pixels.picture(values, reading, found)
 
 
 def _heif(stream: IO[bytes]) -> Image.Image:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings, Deliveries
-from cssl_jax.data.sources import task_order
+from cssl_jax.data.sources.naming import task_order
 from cssl_jax.errors import NothingYetError, UserError, number_of, printable, some
 
 _LATE = re.compile(r" \(\d+\)$")  # Ends the name of a task of late images.

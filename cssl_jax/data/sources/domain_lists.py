@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.sources import text_files
 from cssl_jax.data.sources.listing import Listing, as_stored, composed, natural
+from cssl_jax.data.sources.text import text_files
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
 

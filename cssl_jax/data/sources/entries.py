@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.sources import names, splits, task_order
+from cssl_jax.data.sources import splits
 from cssl_jax.data.sources.listing import Listing, composed, natural
+from cssl_jax.data.sources.naming import names, task_order
 from cssl_jax.errors import UserError, printable, some
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
-from cssl_jax.data.sources import dates, inner_splits, names, splits
+from cssl_jax.data.sources import inner_splits, splits
 from cssl_jax.data.sources.listing import Listing, composed, natural
-from cssl_jax.data.sources.names import TEST_NAMES, TRAIN_NAMES
+from cssl_jax.data.sources.naming import dates, names
+from cssl_jax.data.sources.naming.names import TEST_NAMES, TRAIN_NAMES
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
 

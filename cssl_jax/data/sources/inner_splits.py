@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from cssl_jax.data.dataset import UNLABELLED, DataSettings
-from cssl_jax.data.sources import names, splits
+from cssl_jax.data.sources import splits
 from cssl_jax.data.sources.listing import Listing
+from cssl_jax.data.sources.naming import names
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import some
 

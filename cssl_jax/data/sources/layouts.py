@@ -7,19 +7,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.sources import (
-    entries,
-    folders,
-    label_tables,
-    parquet,
-    sidecars,
-    split_lists,
-    walking,
-    webdataset,
-)
+from cssl_jax.data.sources import entries, folders, walking
 from cssl_jax.data.sources.entries import Entry
-from cssl_jax.data.sources.finder import Finder
 from cssl_jax.data.sources.listing import Listing
+from cssl_jax.data.sources.shards import parquet, webdataset
+from cssl_jax.data.sources.sidecars import joining, label_tables, split_lists
+from cssl_jax.data.sources.sidecars.finder import Finder
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, number_of, printable, some
 
@@ -50,8 +43,8 @@ def read(top: Folder, settings: DataSettings, *, is_task: bool = False) -> Datas
     else:
         placed, said = _said(top, settings, listing.notes)
         used = [*said]
-        layout = " and ".join(dict.fromkeys(map(sidecars.layout_of, used))) or "folders"
-        found = sidecars.joined(placed, said, settings, listing.notes) if used else []
+        layout = " and ".join(dict.fromkeys(map(joining.layout_of, used))) or "folders"
+        found = joining.joined(placed, said, settings, listing.notes) if used else []
         origin = f"the images of {top.path}, with {some(used, 3)}"
     if settings.layout not in ("auto", layout):
         raise UserError(

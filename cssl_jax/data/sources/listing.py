@@ -16,7 +16,7 @@ from cssl_jax.data.images import pixels
 from cssl_jax.data.images.decode import decode
 from cssl_jax.data.images.inspection import inspect
 from cssl_jax.data.images.pixels import Reading
-from cssl_jax.data.sources import copies
+from cssl_jax.data.sources.naming import copies
 from cssl_jax.errors import UserError, printable, some
 from cssl_jax.system import paths
 

@@ -4,9 +4,10 @@ import dataclasses
 from pathlib import Path
 
 from cssl_jax.data.dataset import Dataset, DataSettings
-from cssl_jax.data.sources import entries, tables, walking
+from cssl_jax.data.sources import entries, walking
 from cssl_jax.data.sources.entries import MISSING, Entry
 from cssl_jax.data.sources.listing import Listing, as_stored, composed
+from cssl_jax.data.sources.text import tables
 from cssl_jax.errors import UserError, printable, some
 
 _COLUMNS = {

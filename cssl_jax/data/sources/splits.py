@@ -7,7 +7,7 @@ import numpy as np
 
 from cssl_jax.data.dataset import UNLABELLED, Dataset, DataSettings
 from cssl_jax.data.shuffling import Purpose, fraction_by_group, fraction_of_each_class, generator
-from cssl_jax.data.sources import names
+from cssl_jax.data.sources.naming import names
 from cssl_jax.errors import UserError, printable, some
 
 

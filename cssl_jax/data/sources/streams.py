@@ -13,8 +13,9 @@ import numpy as np
 
 from cssl_jax.data.batch import Canvas, Frame
 from cssl_jax.data.dataset import Dataset, DataSettings, Deliveries, digest
-from cssl_jax.data.sources import folders, layouts, manifests, names
+from cssl_jax.data.sources import folders, layouts, manifests
 from cssl_jax.data.sources.listing import composed
+from cssl_jax.data.sources.naming import names
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
 

@@ -9,8 +9,8 @@ from typing import Self
 
 from cssl_jax.data.dataset import DataSettings
 from cssl_jax.data.images import formats
-from cssl_jax.data.sources import companions
 from cssl_jax.data.sources.listing import natural
+from cssl_jax.data.sources.naming import companions
 from cssl_jax.errors import UserError, printable
 from cssl_jax.system import paths
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from cssl_jax.data.sources import names
+from cssl_jax.data.sources.naming import names
 
 TRUTH = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True)
 TRUTH |= dict.fromkeys(("0", "0.0", "0,0", "false", "no"), False)
 _HEADINGS = ("set", "subset", "dataset", "partition", "usage")
 _FLAG = re.compile(r"(?:is|for|official)(train|test|val)(?:id|idation|ing)?(?:set|image|img)?")
-_CELEBA = {"0": "train", "1": "val", "2": "test"}
+CELEBA = {"0": "train", "1": "val", "2": "test"}
 
 
 def find(
@@ -30,8 +30,8 @@ def _as_splits(heading: str, values: list[str]) -> Sequence[str]:
         splits = [sides[TRUTH[value]] if value else "" for value in values]
         # Where most rows are `is_valid`, it speaks of their quality.
         return splits if 2 * splits.count("val") <= len(splits) else ()
-    if heading == "partition" and distinct == _CELEBA.keys():
-        return [_CELEBA.get(value, "") for value in values]
+    if heading == "partition" and distinct == CELEBA.keys():
+        return [CELEBA.get(value, "") for value in values]
     if len(distinct) > len(names.TEST_NAMES):
         return ()
     found = {names.split(value) for value in distinct}

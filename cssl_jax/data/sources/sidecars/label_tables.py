@@ -6,19 +6,15 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cssl_jax.data.sources import (
-    entries,
-    names,
-    parquet,
-    split_columns,
-    tables,
-    text_files,
-    walking,
-)
+from cssl_jax.data.sources import entries, walking
 from cssl_jax.data.sources.entries import Entry
-from cssl_jax.data.sources.finder import Finder, is_id
 from cssl_jax.data.sources.listing import composed
-from cssl_jax.data.sources.split_columns import TRUTH
+from cssl_jax.data.sources.naming import names
+from cssl_jax.data.sources.shards import parquet
+from cssl_jax.data.sources.sidecars import split_columns
+from cssl_jax.data.sources.sidecars.finder import Finder, is_id
+from cssl_jax.data.sources.sidecars.split_columns import TRUTH
+from cssl_jax.data.sources.text import tables, text_files
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
 

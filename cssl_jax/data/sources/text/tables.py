@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cssl_jax.data.sources import split_columns, text_files, walking
+from cssl_jax.data.sources import walking
+from cssl_jax.data.sources.sidecars import split_columns
+from cssl_jax.data.sources.text import text_files
 from cssl_jax.errors import UserError, printable, some
 
 _DELIMITERS = ",;\t|"

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from cssl_jax.data.dataset import DataSettings
-from cssl_jax.data.sources import dates
-from cssl_jax.data.sources.dates import ORDERS, Time
 from cssl_jax.data.sources.listing import natural
+from cssl_jax.data.sources.naming import dates
+from cssl_jax.data.sources.naming.dates import ORDERS, Time
 from cssl_jax.errors import UserError, some
 
 _SIX_DIGITS = re.compile(r"(?<!\d)(\d\d)(\d\d)(\d\d)(?!\d)")

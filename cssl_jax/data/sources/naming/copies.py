@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cssl_jax.data.sources import names
+from cssl_jax.data.sources.naming import names
 from cssl_jax.errors import number_of
 
 # Roboflow's hash, and the endings of augmented copies and of frames. Any may follow another.

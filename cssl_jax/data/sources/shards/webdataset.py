@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cssl_jax.data.images.pixels import MAX_BYTES
-from cssl_jax.data.sources import entries, names, tables, walking
+from cssl_jax.data.sources import entries, walking
 from cssl_jax.data.sources.entries import Entry
+from cssl_jax.data.sources.naming import names
+from cssl_jax.data.sources.text import tables
 from cssl_jax.errors import UserError, first_line, printable
 
 _MAX_LABEL_BYTES = 1_000_000

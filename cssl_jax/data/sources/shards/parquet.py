@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from cssl_jax.data.images import formats
-from cssl_jax.data.sources import entries, names, tables, walking
+from cssl_jax.data.sources import entries, walking
 from cssl_jax.data.sources.entries import Entry
+from cssl_jax.data.sources.naming import names
+from cssl_jax.data.sources.text import tables
 from cssl_jax.errors import UserError, first_line, printable, some
 
 MAX_ROW_GROUP_BYTES = 2_000_000_000

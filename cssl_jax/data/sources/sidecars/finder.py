@@ -4,9 +4,10 @@ import collections
 import posixpath
 from collections.abc import Iterator
 
-from cssl_jax.data.sources import folders, names, walking
+from cssl_jax.data.sources import folders, walking
 from cssl_jax.data.sources.entries import Entry
 from cssl_jax.data.sources.listing import composed
+from cssl_jax.data.sources.naming import names
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import UserError, printable, some
 

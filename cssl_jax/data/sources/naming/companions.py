@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from cssl_jax.data.images import formats
-from cssl_jax.data.sources import names
+from cssl_jax.data.sources.naming import names
 
 _MOST_SIBLINGS = 8  # Among more folders, `mask` is a class.
 _MOST_COLOURS = 32

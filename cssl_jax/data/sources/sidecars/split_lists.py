@@ -6,10 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cssl_jax.data.sources import names, text_files, walking
+from cssl_jax.data.sources import walking
 from cssl_jax.data.sources.entries import Entry
-from cssl_jax.data.sources.finder import Finder, is_id
 from cssl_jax.data.sources.listing import composed
+from cssl_jax.data.sources.naming import names
+from cssl_jax.data.sources.sidecars.finder import Finder, is_id
+from cssl_jax.data.sources.sidecars.split_columns import CELEBA
+from cssl_jax.data.sources.text import text_files
 from cssl_jax.data.sources.walking import Folder
 from cssl_jax.errors import some
 
@@ -21,6 +24,7 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _BY_NUMBER = "train_test_split.txt"  # CUB's, with the paths of those numbers in images.txt.
+_CELEBA = "list_eval_partition.txt"  # With 0, 1 or 2 after each image.
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 _BOX = re.compile(r"(\s+[-\d.]+){4,}$")
 _MOST_WORDS = 12
@@ -37,7 +41,8 @@ class _List(NamedTuple):
 
 
 def files(top: Folder) -> list[str]:
-    named = [file for file in top.visible_others() if _NAME.fullmatch(posixpath.basename(file))]
+    found = {file: posixpath.basename(file) for file in top.visible_others()}
+    named = [file for file, name in found.items() if _NAME.fullmatch(name) or name == _CELEBA]
     # test_01.txt beside test_01.jpg holds that image's boxes or caption.
     stems = {_stem(image) for image in top.images(deep=True)} if named else set()
     return [file for file in named if _stem(file) not in stems or _stem(file).isalpha()]
@@ -77,7 +82,7 @@ def _paths(lists: list[_List]) -> set[str]:
 
 def _list(top: Folder, file: str, finder: Finder) -> _List:
     *above, name = file.split("/")
-    match = _NAME.fullmatch(name)
+    match = _NAME.fullmatch("train.txt" if name == _CELEBA else name)
     assert match
     split = names.split(match["split"].lower())[0]
     before, after = (tuple(names.words(match[part] or "")) for part in ("before", "after"))
@@ -87,6 +92,8 @@ def _list(top: Folder, file: str, finder: Finder) -> _List:
     is_plain = name == _BY_NUMBER or not names.telling(before + after)
 
     lines = _by_number(top, file) if name == _BY_NUMBER else ((x, split) for x in _lines(top, file))
+    if name == _CELEBA:
+        lines = ((line[:-1].strip(), CELEBA.get(line[-1], "")) for line in _lines(top, file))
     found, gone = [], []
     for line, own in lines:
         written, label = _cut(line, file, own, finder)

@@ -1,0 +1,1 @@
+"""What names say: splits, dates, copies and masks."""

@@ -1,0 +1,1 @@
+"""Images that are packed in larger files, and read in place."""

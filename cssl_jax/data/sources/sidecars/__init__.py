@@ -1,0 +1,1 @@
+"""Labels and splits in files that lie beside the images."""

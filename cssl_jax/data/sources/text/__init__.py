@@ -1,0 +1,1 @@
+"""The text and the rows of files that users wrote."""
