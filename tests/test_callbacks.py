@@ -15,12 +15,16 @@ from cssl_jax.errors import UserError
 TRACKED = """
 import sys, mlflow, tiny, wandb, cssl_jax
 
+def to_mlflow(metrics, step):
+    mlflow.log_metrics({name.replace("/", "."): value for name, value in metrics.items()}, step)
+
 config = tiny.config(changes={"data.path": sys.argv[1]})
 quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
 with wandb.init(project="cssl", settings=quiet) as run, mlflow.start_run() as other:
-    cssl_jax.run(config, "run", callbacks=[run.log, mlflow.log_metrics])
+    cssl_jax.run(config, "run", callbacks=[run.log, to_mlflow])
+    run.log({}, commit=True)  # It holds the last step open until then, or until it ends.
     print(run.summary["accuracy/knn"], run.summary["tasks_done"])
-history = mlflow.MlflowClient().get_metric_history(other.info.run_id, "accuracy/knn")
+history = mlflow.MlflowClient().get_metric_history(other.info.run_id, "accuracy.knn")
 print(*(f"{each.step} {each.value}" for each in history))
 """
 
@@ -39,7 +43,7 @@ def test_callbacks_get_each_logged_step_and_each_task(photos, tmp_path):
 
 
 @pytest.mark.torch
-def test_wandb_and_mlflow_take_them_as_they_are(photos, tmp_path):
+def test_wandb_and_mlflow_get_the_tasks_accuracies(photos, tmp_path):
     offline = {
         "WANDB_MODE": "offline",
         "WANDB_BASE_URL": "http://127.0.0.1:9",
