@@ -144,6 +144,7 @@ def _pixels(
         _section(
             "Warning: images that come out nearly blank. See data.pixel_range and data.bands",
             [*map(dataset.name, blank)],
+            most=10,  # Sea and forest, say, are rightly so.
         ),
     ], blank
 
@@ -162,8 +163,9 @@ def _verdict(refusals: Sequence[str]) -> list[str]:
     return ["Training would not start:", *reasons] if reasons else ["Training would start."]
 
 
-def _section(title: str, lines: Sequence[str]) -> list[str]:
-    return [f"{title} ({len(lines):,}):", *(f"  {line}" for line in lines)] if lines else []
+def _section(title: str, lines: Sequence[str], most: int | None = None) -> list[str]:
+    shown = [*lines[:most], *(["..."] if most and lines[most:] else [])]
+    return [f"{title} ({len(lines):,}):", *(f"  {line}" for line in shown)] if lines else []
 
 
 def _text(sections: Sequence[Sequence[str]]) -> str:
