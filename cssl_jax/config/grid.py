@@ -111,10 +111,7 @@ def _compared(config: str, methods: Sequence[str], own: Mapping[str, str | None]
 
 def _lacking(methods: Methods, given: Sequence[str]) -> set[str]:
     """The keys of other methods, which these do not have."""
-    loaded, own = own_methods.split(files.load_config(methods.config))
-    own |= {
-        section: own_methods.load(section, text) for section, text in methods.references.items()
-    }
+    loaded, own = flagged.load(methods.config, methods.references)
     known = {k: own_methods.key_types(own[k]) if k in own else loaded[k] for k in _SECTIONS}
     places = {key: key.partition(".") for key in given}
     return {k for k, (section, _, name) in places.items() if name not in known.get(section, [name])}

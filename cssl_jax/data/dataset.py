@@ -114,7 +114,6 @@ class Dataset:
     notes: tuple[str, ...] = ()  # How the data were read, where there was a choice.
     faults: tuple[str, ...] = ()  # For each file that is left out, the reason.
     ignored: tuple[str, ...] = ()  # The files among the images that are hidden or no images.
-    are_files: bool = False  # Whether `name` gives an image's path.
     may_be_stream: bool = False  # Whether its top folders could also be meant as tasks.
     deliveries: Deliveries = dataclasses.field(default_factory=Deliveries)
     layout: str = ""

@@ -24,7 +24,7 @@ SECOND = "second_projector"
 
 @dataclasses.dataclass(frozen=True)
 class Osiris(WithMemory):
-    """current + (cross + past) / 2, from the second task on (the paper's §3).
+    """current + (cross + past) / 2, from the second task on.
 
     `current` is SimCLR's loss on the batch. The other two go through a second projector h, so that
     they do not compete with it. `cross` pushes the batch and the memory apart. `past` is SimCLR's

@@ -83,7 +83,6 @@ class Listing:
             domains=np.array(self.domains, np.int32) if domain_names else None,
             notes=(*self.notes, *pixels.told(survey.remarks, names.__getitem__)),
             faults=tuple(survey.faults.values()),
-            are_files=not unpack,
             groups=groups,
             is_sequential=bool(unpack),
             extents=survey.extents,

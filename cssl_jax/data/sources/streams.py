@@ -134,7 +134,6 @@ def _joined(parts: Sequence[Dataset], origin: str, domains: Sequence[str]) -> Da
         domain_names=tuple(domains),
         domains=np.repeat(np.arange(len(parts), dtype=np.int32), counts),
         faults=tuple(fault for part in parts for fault in part.faults),
-        are_files=all(part.are_files for part in parts),
         layout=" and ".join(dict.fromkeys(part.layout for part in parts)),
         groups=np.concatenate(groups) if any(part.groups is not None for part in parts) else None,
         is_sequential=any(part.is_sequential for part in parts),
