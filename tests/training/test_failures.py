@@ -27,6 +27,8 @@ from cssl_jax.system import storage
 from cssl_jax.training import checkpoints
 from cssl_jax.training.monitor import Monitor
 
+pytestmark = pytest.mark.slow
+
 MAIN = [sys.executable, "-m", "cssl_jax.main"]
 
 
@@ -146,8 +148,6 @@ def test_an_older_checkpoint_stays_until_the_new_one_has_its_checksums(tmp_path,
 LATER_CALL = """
 import jax, numpy as np, resource
 from cssl_jax.errors import UserError, explaining_memory
-
-pytestmark = pytest.mark.slow
 
 large = jax.jit(lambda x: jax.numpy.tile(x, 1 << 27))
 for _ in range(2):
