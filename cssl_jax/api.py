@@ -16,7 +16,8 @@ from cssl_jax.config.plan import resolve
 from cssl_jax.config.run_names import digest_name
 from cssl_jax.errors import UserError
 from cssl_jax.objectives.base import Objective, TwoView
-from cssl_jax.runs.encoders import Encoder, StoredEncoder
+from cssl_jax.runs.encoders import StoredEncoder
+from cssl_jax.runs.features.embedding import Encoder
 from cssl_jax.strategies.base import Strategy
 from cssl_jax.system import console, paths
 

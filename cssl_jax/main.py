@@ -10,12 +10,14 @@ from typing import Any
 from cssl_jax import __version__
 from cssl_jax.cli import (
     check_data,
+    classify,
     embed,
     evaluate,
     export,
     flags,
     report,
     rollback,
+    search,
     status,
     sweep,
     train,
@@ -31,6 +33,8 @@ _COMMANDS: dict[str, Callable[..., str | tuple[str, int]]] = {
     "rollback": rollback.rollback,
     "evaluate": evaluate.evaluate,
     "embed": embed.embed,
+    "search": search.search,
+    "classify": classify.classify,
     "export": export.export,
     "report": report.report,
     "check-data": check_data.check_data,
@@ -77,6 +81,8 @@ def _run(argv: Sequence[str]) -> int:
         return 2
     except KeyboardInterrupt as stop:
         words = "Stopped. For a run, the same command goes on from its last checkpoint."
+        if "embed" in argv[:1]:
+            words = "Stopped. With --update, the same command reuses the rows that are done."
         print(f"\n{words}", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     except Exception as error:

@@ -13,7 +13,7 @@ from cssl_jax.config.plan import resolve
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.sources import readers
 from cssl_jax.data.sources.deliveries import Past
-from cssl_jax.models.model import Model
+from cssl_jax.models import WHITENING, Model, Whitening
 from cssl_jax.models.weights.torch_names import to_torch
 from cssl_jax.runs import resume_checks
 from cssl_jax.runs.directory import Run
@@ -36,6 +36,15 @@ def write_run(path, photos, changes=None, methods="moco,augneg", stored=(None, 0
         own = to_torch(models[task], "adapters") if has_adapters else {}
         run.write_encoder(task, models[task], {f"adapters.{n}": x for n, x in own.items()})
     return path, models
+
+
+def whitened(model, seed=0):
+    """With a random map, far from the identity."""
+    model = model.add(WHITENING, Whitening(size := model.feature_dim), jax.random.key(0))
+    rng = np.random.default_rng(seed)
+    layer = {"kernel": np.eye(size) + rng.normal(0, size**-0.5, (size, size)) / 2}
+    layer["bias"] = rng.normal(size=size)
+    return model.replace(params={**model.params, WHITENING: jax.tree.map(np.float32, layer)})
 
 
 def noise(width, height, seed=0):

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from cssl_jax.cli import tables
@@ -15,7 +14,7 @@ from cssl_jax.data import UNLABELLED, Data, Dataset, Task, duplicates
 from cssl_jax.data.sources import deliveries, readers, walking
 from cssl_jax.errors import UserError, printable, some
 from cssl_jax.runs import starting
-from cssl_jax.system import console, storage
+from cssl_jax.system import console, process, storage
 
 _FEW = 5  # Training images of a class.
 
@@ -23,7 +22,7 @@ _FEW = 5  # Training images of a class.
 def check_data(
     path: str, config: str, out: str | None, overrides: Mapping[str, str], **own: str | None
 ) -> str:
-    jax.config.update("jax_platforms", "cpu")  # The accelerator may be training.
+    process.leave_accelerator()
     plan, _ = flagged.plan_of(config, {**overrides, "data.path": path}, own)
     text, would_start = check(plan, _checked_out(out) if out else None)
     if not would_start:

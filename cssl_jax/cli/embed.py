@@ -1,59 +1,165 @@
 """`cssl-jax embed`."""
 
 import dataclasses
-import io
-import json
-import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
-import jax
 import numpy as np
 
 from cssl_jax.cli.outputs import check_out
-from cssl_jax.data.images import pixels
-from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.sources import loose_images
-from cssl_jax.errors import UserError, printable
-from cssl_jax.runs.encoders import StoredEncoder, encode
-from cssl_jax.system import formats, paths, storage
+from cssl_jax.errors import UserError, number_of, printable, quoted
+from cssl_jax.runs.directory import Run
+from cssl_jax.runs.encoders import StoredEncoder, when
+from cssl_jax.runs.features import files, journal, makers
+from cssl_jax.runs.features.embedding import Embedder, Survey, read_ahead
+from cssl_jax.runs.features.files import FeatureFile
+from cssl_jax.system import paths, process
 
 
-def embed(run: str, images: str, out: str, task: int | str | None, adapters: bool) -> str:
+@dataclasses.dataclass(frozen=True)
+class _Earlier:
+    """A file of features, and the way from its rows to those that are wanted."""
+
+    file: FeatureFile
+    maker: Embedder
+    carry: Callable[[np.ndarray], np.ndarray]
+
+    def blocks(self) -> Iterable[np.ndarray]:
+        return map(self.carry, self.file.blocks("features"))
+
+    def names(self) -> list[str]:
+        return [name for block in self.file.blocks("paths") for name in block.tolist()]
+
+    def copy_to(self, rows: journal.Journal) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """Its paths, their checksums, and their places in the journal."""
+        sums = self.file.checksums()
+        parts = np.split(sums, range(files.BLOCK, len(sums), files.BLOCK))
+        places = [rows.add(*pair) for pair in zip(parts, self.blocks(), strict=True)]
+        return self.names(), sums, np.concatenate(places)
+
+
+def embed(
+    run: str,
+    images: str,
+    out: str,
+    task: int | str | None,
+    adapters: bool,
+    update: bool = False,
+    append: bool = False,
+) -> str:
     """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
-    stored, notes, faults = StoredEncoder.choose(run, task), list[str](), dict[int, str]()
-    files = loose_images.find(paths.locate(images), data := stored.run.plan.data, notes)
-    model = jax.device_put(stored.model(adapters))
-    target = check_out(out, ".npz")
-    features, found = encode(model, data, files, faults)
-    if ends := pixels.estimate(np.array([each.extent for each in found]), whole_bits=True):
-        features, found = encode(
-            model, data := dataclasses.replace(data, pixel_range=ends), files, faults
-        )
-        notes.append(
-            f"The run has no data.pixel_range, so in these images of more than 8 bits "
-            f"{ends[0]:g} is black and {ends[1]:g} white. Other images may get another range."
-        )
-    notes += pixels.told(np.array([each.remarks for each in found]), lambda i: str(files[i]))
-    if not len(features):
-        raise UserError(faults[0] if len(files) == 1 else f"No image can be read. {faults[0]}")
-    kept = np.array([str(file) for i, file in enumerate(files) if i not in faults])
-    preprocessing = Preprocessing.of(data).as_stored()
-    record: dict = {"task": stored.task, "adapters": adapters, "preprocessing": preprocessing}
-    record |= pixels.Reading.of(data).as_stored()
-    storage.write_bytes(target, _npz(features, kept, record))
-
-    if faults:
-        notes.append(f"Left out, as they cannot be read: {len(faults):,} of {len(files):,} files.")
-        notes += [f"  {faults[i]}" for i in sorted(faults)]
+    process.share_accelerator()
+    stored, source, notes = StoredEncoder.choose(run, task), paths.locate(images), list[str]()
+    is_features = source.suffix.lower() == ".npz" and not source.is_dir()
+    if is_features and (update or append):
+        raise UserError("--update and --append take images. To carry a file, leave them out.")
+    listed = [] if is_features else loose_images.find(source, stored.run.plan.data, notes)
+    embedder, target = Embedder.of(stored, adapters), check_out(out, ".npz")
+    if is_features:
+        count = _carry(*_earlier(stored.run, source, embedder), target, notes)
+    else:
+        earlier = None
+        if (update or append) and target.exists():
+            try:
+                earlier, embedder = _earlier(stored.run, target, embedder)
+            except UserError as error:
+                if append:
+                    raise
+                notes.append(f"No row is reused. {str(error).splitlines()[0]}")
+        count = _compute(embedder, listed, target, notes, earlier, update or append, append)
     if stored.has_adapters:
         words = "attached." if adapters else "not attached. To attach them, pass --adapters."
         notes.append(f"The task's adapters are {words}")
-    shape = f"{len(features):,} × {features.shape[1]:,}"
+    shape = f"{count:,} × {embedder.model.feature_dim:,}"
     lines = [*notes, stored.about, f"Wrote features ({shape}) and paths to {target}"]
     return "\n".join(map(printable, lines))
 
 
-def _npz(features: np.ndarray, names: np.ndarray, record: dict) -> bytes:
-    np.savez(buffer := io.BytesIO(), features=features, paths=names)
-    with zipfile.ZipFile(buffer, "a") as archive:
-        archive.comment = json.dumps({"format_version": formats.VERSION, **record}).encode()
-    return buffer.getvalue()
+def _earlier(run: Run, path: Path, embedder: Embedder) -> tuple[_Earlier, Embedder]:
+    """The embedder takes the file's range of pixels, if it has none."""
+    maker = makers.find(run, file := FeatureFile.open(path))
+    embedder = embedder.with_data(pixel_range=embedder.data.pixel_range or maker.data.pixel_range)
+    # Without a range, the file had no image that one would bear on.
+    same = maker.with_data(pixel_range=maker.data.pixel_range or embedder.data.pixel_range)
+    if carry := makers.carrier(same, embedder):
+        return _Earlier(file, maker, carry), embedder
+    flag = f"--task={'start' if maker.task is None else maker.task}"
+    raise UserError(
+        f"{printable(path)} is from the encoder {when(maker.task)}, which differs from this one in "
+        "more than its whitening map, so its features cannot be carried over.\n"
+        f"`cssl-jax search {quoted(run.path)} {quoted(path)} IMAGES` still works, with the old "
+        f"encoder, as does embed with {flag} unless that task was rolled back. Or embed the images "
+        "again."
+    )
+
+
+def _carry(earlier: _Earlier, embedder: Embedder, target: Path, notes: list[str]) -> int:
+    _write(target, embedder, earlier.blocks(), earlier.names(), earlier.file.checksums())
+    notes.append(f"The features are carried over from the encoder {when(earlier.maker.task)}.")
+    return earlier.file.shape[0]
+
+
+def _compute(
+    embedder: Embedder,
+    images: Sequence,
+    target: Path,
+    notes: list[str],
+    earlier: _Earlier | None,
+    resume: bool,
+    append: bool,
+) -> int:
+    """Writes the file, and returns the number of its rows."""
+    every, survey, workers = range(len(images)), Survey(images), embedder.data.workers
+    batches = read_ahead(lambda i: journal.checksum(images[i]), every, workers, "Reading")
+    sums = np.array([each for batch in batches for each in batch], np.uint64)
+    if earlier and not append:
+        _check_overlap(earlier, images, sums)
+    with journal.Journal(target, embedder) as rows:
+        if resume:
+            rows.resume()
+        old_names, old_sums, old_places = earlier.copy_to(rows) if earlier else ([], sums, sums)
+        places = np.array([rows.places.get(each, -1) for each in sums.tolist()])
+        missing = np.flatnonzero(places < 0).tolist()
+        for kept, features, _ in embedder.batches(images, missing, survey):
+            # Those that a range is still to be estimated from must be read again after a stop.
+            known = np.where(np.isnan(survey.extents[kept, 0]), sums[kept], journal.UNKNOWN)
+            places[kept] = rows.add(known, features)
+        if again := embedder.with_range_of(survey, notes):
+            return _compute(again, images, target, notes, earlier, resume, append)
+
+        readable = survey.readable()
+        names, places, sums = [str(images[i]) for i in readable], places[readable], sums[readable]
+        now = {*names}
+        others = [i for i, name in enumerate(old_names) if name not in now]
+        if append and others:
+            names = [old_names[i] for i in others] + names
+            places, sums = np.r_[old_places[others], places], np.r_[old_sums[others], sums]
+        _write(target, embedder, rows.blocks(places), names, sums)
+        rows.discard()
+    notes += survey.notes()
+    if resume:
+        computed = number_of(len(missing) - len(survey.faults), "row")
+        notes.append(f"Computed {computed}, and reused {len(images) - len(missing):,}.")
+    if others:
+        fate = "kept" if append else "dropped. --append would have kept them"
+        notes.append(f"The rows of {number_of(len(others), 'other path')} are {fate}.")
+    return len(names)
+
+
+def _check_overlap(earlier: _Earlier, images: Sequence, sums: np.ndarray) -> None:
+    """Rows whose images are gone cannot be computed again."""
+    same = np.isin(sums, earlier.file.checksums()) & (sums != journal.UNKNOWN)
+    if same.any() or {*earlier.names()} & {*map(str, images)}:
+        return
+    raise UserError(
+        f"{printable(earlier.file.path)} has none of these images, and --update would drop all its "
+        "rows. To add to them, pass --append. To replace them, pass neither."
+    )
+
+
+def _write(
+    target: Path, embedder: Embedder, rows: Iterable[np.ndarray], names: list[str], sums: np.ndarray
+) -> None:
+    record = embedder.as_stored() | {"adapters": embedder.model.has_adapters}
+    files.write(target, record, rows, embedder.model.feature_dim, names, sums)

@@ -1,101 +1,131 @@
-"""`cssl-jax export`: an encoder as a file for PyTorch, and the lines that load it there."""
+"""`cssl-jax export`: an encoder for PyTorch, for ONNX, or as a folder for timm and transformers."""
 
 import dataclasses
+import importlib.util
 import json
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from cssl_jax.cli.outputs import check_out
-from cssl_jax.data.images.decode import NEARLY_WHITE
-from cssl_jax.data.images.pixels import Reading
-from cssl_jax.data.images.preprocessing import Preprocessing
-from cssl_jax.models.weights import torch_code, weight_files
+from cssl_jax.errors import UserError, printable
+from cssl_jax.models.weights import timm_config, torch_code, weight_files
+from cssl_jax.report import loading_script
 from cssl_jax.runs.encoders import StoredEncoder
-from cssl_jax.system import formats, paths, storage
+from cssl_jax.runs.features.embedding import Embedder
+from cssl_jax.system import formats, paths, process, storage
 
-_IMPORTS = """\
-import numpy as np
-from contextlib import suppress
-from io import BytesIO
-from PIL import Image, ImageCms, ImageOps
-from safetensors.torch import load_file
-from torchvision import transforms""".splitlines()
-_LOAD = """\
-model.load_state_dict(load_file({file!a}), strict=True)
-model.eval()
-
-def with_8_bits(image):  # Pillow cannot read deep colour or many bands: give those as an array.
-    bands, (black, white) = {bands}, {pixel_range}
-    if isinstance(image, Image.Image):
-        if image.mode[0] not in 'IF' and not (bands and image.mode in ('RGB', 'RGBA')):
-            return image
-        image = ImageOps.exif_transpose(image)
-    values = np.atleast_3d(image)  # [height, width, band]
-    values = values[..., bands] if bands and max(bands) < values.shape[2] else values[..., :3]
-    if values.dtype != np.uint8:
-        values = (np.float32(values) - np.float32(black)) * np.float32(255 / (white - black))
-        values = np.uint8(np.nan_to_num(values).clip(0, 255).round())
-    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
-
-def as_shown(image):  # Upright, on white unless that would hide it, and in sRGB.
-    icc, image = image.info.get('icc_profile'), ImageOps.exif_transpose(image)
-    if image.has_transparency_data:
-        own = image.convert('RGBA')
-        image = Image.alpha_composite(Image.new('RGBA', own.size, 'white'), own)
-        if np.min(image) >= {nearly_white} and np.ptp(own.getchannel('A')):
-            image = Image.alpha_composite(Image.new('RGBA', own.size, 'black'), own)
-    if icc and b'sRGB' not in icc.replace(b'\\0', b''):
-        with suppress(ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile('sRGB')
-            image = ImageCms.profileToProfile(image, BytesIO(icc), srgb, outputMode='RGB')
-    return image.convert('RGB')
-
-preprocess = transforms.Compose([
-    with_8_bits,
-    as_shown,
-    transforms.Resize({resize}, transforms.InterpolationMode.BICUBIC),
-    transforms.CenterCrop({crop}),
-    transforms.ToTensor(),
-    transforms.Normalize({mean}, {std}),
-])
-# features = model(preprocess(Image.open(path))[None])"""
+_MAX_ONNX_BYTES = 2 * 10**9  # Protobuf's limit is 2^31.
+_WEIGHTS, _CONFIG, _CARD = "model.safetensors", "config.json", "README.md"
 
 
-def export(run: str, out: str, task: int | str | None) -> str:
-    """Writes the encoder to `out`, and returns Python that defines `model` and `preprocess`."""
-    stored = StoredEncoder.choose(run, task)
-    model, target = stored.model(), check_out(out, ".safetensors")
-    last_layer = torch_code.last_layer(model.modules["encoder"])
-    tensors = weight_files.tensors_of(model, last_layer)
+def export(run: str, out: str, task: int | str | None, format: str | None = None) -> str:
+    """Writes the encoder to `out`. For PyTorch, all that it returns is the Python that loads it."""
+    process.leave_accelerator()
+    stored, suffix = StoredEncoder.choose(run, task), paths.locate(out).suffix
+    if not format and suffix not in (".safetensors", ".onnx"):
+        raise UserError(
+            f"--out is {printable(out)}. Give a name that ends in .safetensors or .onnx, or for a "
+            "folder pass --format=huggingface."
+        )
+    remarks, format = [stored.about], format or suffix[1:]
+    if stored.has_adapters:
+        remarks.append("The task's adapters are left out: these weights are those of all tasks.")
+    if format == "huggingface":
+        return "\n".join([*remarks, _folder(stored, paths.locate(out))])
+    embedder, target = Embedder.of(stored), check_out(out, f".{format}")
+    if format == "onnx":
+        return "\n".join([*remarks, *_onnx(embedder, _metadata(stored, embedder), target)])
+    storage.write_bytes(target, _safetensors(stored, embedder))
+    return "\n".join([*(f"# {each}" for each in remarks), *loading_script.lines(embedder, target)])
+
+
+def _metadata(stored: StoredEncoder, embedder: Embedder) -> dict[str, str]:
+    architecture = dataclasses.asdict(stored.run.plan.encoder.with_sizes())
+    del architecture["init_from"]  # It may be a private path.
+    record = embedder.as_stored() | {"encoder": architecture}
+    plain = {"format_version": str(formats.VERSION), "fingerprint": embedder.fingerprint}
+    return {key: json.dumps(value) for key, value in record.items()} | plain
+
+
+def _safetensors(stored: StoredEncoder, embedder: Embedder, token_scale: float = 1) -> bytes:
+    last_layer = torch_code.last_layer(embedder.model.modules["encoder"])
+    tensors = weight_files.tensors_of(embedder.model, last_layer)
     for name in [name for name in tensors if name.endswith(".running_mean")]:
         # PyTorch's state dicts have this counter, though only a cumulative average reads it.
         tensors[name.replace("running_mean", "num_batches_tracked")] = np.zeros((), np.int64)
-    preprocessing = Preprocessing.of(stored.run.plan.data).as_stored()
-    architecture = dataclasses.asdict(stored.run.plan.encoder.with_sizes())
-    del architecture["init_from"]  # It may be a private path.
-    record: dict[str, object] = {"task": stored.task, "encoder": architecture}
-    reading = Reading.of(stored.run.plan.data)
-    record |= {"preprocessing": preprocessing, **reading.as_stored()}
-    if model.is_whitened:
-        record[formats.WHITENING] = last_layer
-    metadata = {"format": "pt", "format_version": str(formats.VERSION)}
-    metadata |= {key: json.dumps(value) for key, value in record.items()}
-    storage.write_bytes(target, safetensors.numpy.save(tensors, metadata))
+    metadata = {"format": "pt", **_metadata(stored, embedder)}
+    if embedder.model.is_whitened:
+        metadata[formats.WHITENING] = json.dumps(last_layer)
+    if token_scale != 1:
+        metadata[formats.TOKEN_SCALE] = repr(token_scale)
+    return safetensors.numpy.save(timm_config.with_tokens_scaled(tensors, token_scale), metadata)
 
-    remarks, file = [f"# {stored.about}"], str(paths.absolute(target))
-    if stored.has_adapters:
-        remarks.append("# The task's adapters are left out: these weights are those of all tasks.")
-    if paths.is_remote(target):
-        remarks.append(f"# First copy {file!a} to the working directory.")
-        file = target.name
-    code = torch_code.build(model.modules["encoder"], model.is_whitened)
-    imports = sorted(_IMPORTS + code.imports, key=str.lower)
-    load = _LOAD.format(
-        file=file,
-        bands=[band - 1 for band in reading.bands],
-        pixel_range=reading.range or (0, 65535),
-        nearly_white=256 if reading.is_first_release else NEARLY_WHITE,
-        **preprocessing,
-    )
-    return "\n".join([*remarks, *imports, "", *code.lines, load])
+
+def _onnx(embedder: Embedder, metadata: dict[str, str], target: Path) -> list[str]:
+    if not importlib.util.find_spec("onnx"):
+        raise UserError("ONNX needs an extra: pip install 'cssl-jax[onnx]'")
+    if sum(x.nbytes for x in weight_files.tensors_of(embedder.model).values()) > _MAX_ONNX_BYTES:
+        raise UserError("An ONNX file holds only 2 GB. Give --out=FILE.safetensors.")
+    from cssl_jax.models.weights import onnx_graph
+
+    resize, crop, mean, std = embedder.as_stored()["preprocessing"].values()
+    storage.write_bytes(target, onnx_graph.serialised(embedder.model, crop, metadata))
+    return [
+        f"Wrote {printable(target)}, which turns `images`, float32 [n, 3, {crop}, {crop}], into "
+        f"`features`, [n, {embedder.model.feature_dim}].",
+        f"Resize an RGB image's shorter side to {resize} bicubically, take the central {crop} × "
+        f"{crop}, divide by 255, subtract {mean}, and divide by {std}.",
+    ]
+
+
+def _folder(stored: StoredEncoder, folder: Path) -> str:
+    from cssl_jax.report import model_card  # Matplotlib is slow to import.
+
+    embedder = Embedder.of(stored)
+    module = embedder.model.modules["encoder"]
+    config = timm_config.architecture(module, stored.run.plan.encoder.name) | _config(embedder)
+    _check_folder(folder)
+    scale = timm_config.token_scale(module)
+    files = {
+        _CONFIG: f"{json.dumps(config, indent=2)}\n".encode(),  # First, as it marks ours.
+        _WEIGHTS: _safetensors(stored, embedder, scale),
+        _CARD: model_card.markdown(stored, embedder, scale),
+    }
+    for name in _WEIGHTS, _CARD:  # If this is stopped, no new config stands beside old weights.
+        storage.remove(folder / name)
+    for name, content in files.items():
+        storage.write_bytes(folder / name, content)
+    call = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
+    return printable(f"Wrote {', '.join(files)} to {folder}. To load it: {call}")
+
+
+def _config(embedder: Embedder) -> dict[str, Any]:
+    resize, crop, mean, std = embedder.as_stored()["preprocessing"].values()
+    model = embedder.model
+    classes = model.feature_dim if model.is_whitened else 0
+    # timm resizes to the floor of crop / crop_pct, which rounding could put one too low.
+    fraction = crop / resize if crop / (crop / resize) >= resize else crop / (resize + 1e-6)
+    pretrained = {
+        **{"input_size": [3, crop, crop], "interpolation": "bicubic", "mean": mean, "std": std},
+        **{"crop_pct": fraction, "crop_mode": "center", "num_classes": classes},
+        "fixed_input_size": hasattr(model.modules["encoder"], "image_size"),
+        "classifier": torch_code.last_layer(model.modules["encoder"]),
+    }
+    return {
+        **{"num_classes": classes, "num_features": model.feature_dim, "pretrained_cfg": pretrained},
+        "cssl_jax": {"format_version": formats.VERSION, "fingerprint": embedder.fingerprint},
+    }
+
+
+def _check_folder(folder: Path) -> None:
+    """Of files with our names, only those of an earlier export are replaced."""
+    is_ours = (folder / _CONFIG).is_file() and b'"cssl_jax": {' in (folder / _CONFIG).read_bytes()
+    if (taken := {_WEIGHTS, _CONFIG, _CARD} & {*storage.names(folder)}) and not is_ours:
+        raise UserError(
+            f"{printable(folder)} has a {min(taken)} that is not from an export, so nothing is "
+            "overwritten. Give a new folder as --out."
+        )
+    check_out(folder / _WEIGHTS, ".safetensors")

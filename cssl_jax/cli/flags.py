@@ -87,15 +87,38 @@ def _parser(version: str) -> argparse.ArgumentParser:
         group.add_argument("--num-hosts", type=int, metavar="N")
         group.add_argument("--host-id", type=int, metavar="I", help="this host's number, from 0")
 
-    embed = command("embed", "write the features of images")
-    export = command("export", "write an encoder for PyTorch, and print the lines that load it")
-    for each, file in (embed, "FILE.npz"), (export, "FILE.safetensors"):
+    images = "a folder, shards, a CSV manifest or one image"
+    embed = command("embed", "write the features of images, or carry stored ones to this encoder")
+    search = command("search", "find the stored images that are most like each of some others")
+    classify = command("classify", "label images from a few labelled examples")
+    export = command("export", "write an encoder for PyTorch, ONNX or timm")
+    for each in embed, search, classify, export:
         each.add_argument("run", help=_RUN)
-        each.add_argument("--out", required=True, metavar=file)
+    for each in embed, classify, export:
         about = "the encoder after task N, or before any (default: the current one)"
         each.add_argument("--task", type=_task, metavar="N|start", help=about)
-    embed.add_argument("images", help="a folder, a CSV manifest or one image")
+
+    embed.add_argument("images", help=f"{images}, or an earlier FILE.npz")
+    embed.add_argument("--out", required=True, metavar="FILE.npz")
     embed.add_argument("--adapters", action="store_true", help="attach the task's GLAD adapters")
+    about = "reuse the rows of unchanged files, from --out or from a command that was stopped"
+    embed.add_argument("--update", action="store_true", help=about)
+    about = "as --update, and also keep the rows of all other paths"
+    embed.add_argument("--append", action="store_true", help=about)
+
+    search.add_argument("index", help="the FILE.npz from embed. Its own encoder is used")
+    search.add_argument("images", help=f"the queries: {images}")
+    search.add_argument("--top", type=int, default=5, metavar="K", help="for each (default: 5)")
+    search.add_argument("--out", metavar="FILE.csv|FILE.html", help="(default: the terminal)")
+
+    classify.add_argument("images", help=images)
+    about = "a folder of images for each class, or a CSV manifest with labels"
+    classify.add_argument("--examples", required=True, metavar="PATH", help=about)
+    classify.add_argument("--out", metavar="FILE.csv", help="(default: the terminal)")
+
+    export.add_argument("--out", required=True, metavar="FILE.safetensors|FILE.onnx|DIR")
+    about = "huggingface writes a folder for timm and transformers (default: by the file's name)"
+    export.add_argument("--format", choices=("safetensors", "onnx", "huggingface"), help=about)
 
     report = command("report", "write plots and tables of one run or several")
     report.add_argument("runs", nargs="+", metavar="run", help=_RUN)

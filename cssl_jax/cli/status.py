@@ -2,19 +2,17 @@
 
 import json as json_module
 
-import jax
-
 from cssl_jax.cli import summary, tables
 from cssl_jax.errors import printable, some
 from cssl_jax.runs import standing
 from cssl_jax.runs.directory import Run
-from cssl_jax.system import paths
+from cssl_jax.system import paths, process
 
 _TASKS = 10
 
 
 def status(run: str, json: bool, every: bool) -> str:
-    jax.config.update("jax_platforms", "cpu")  # The accelerator may be training this very run.
+    process.leave_accelerator()
     found = standing.of(opened := Run.open(paths.locate(run)))
     if json:
         return json_module.dumps(found, indent=1)

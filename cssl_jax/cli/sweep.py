@@ -8,12 +8,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jax
-
 from cssl_jax.cli.report import report
 from cssl_jax.config import grid
 from cssl_jax.errors import UserError, printable
-from cssl_jax.system import formats, paths
+from cssl_jax.system import formats, paths, process
 from cssl_jax.system import jobs as running
 
 log = logging.getLogger(__name__)
@@ -34,7 +32,7 @@ def sweep(
     **own: str | None,
 ) -> tuple[str, int]:
     """The text to print, and the exit status. `own` are the flags --objective and --strategy."""
-    jax.config.update("jax_platforms", "cpu")  # The accelerators are for the runs.
+    process.leave_accelerator()
     if not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", seeds):
         raise UserError(f"--seeds is {seeds!r}, but must be whole numbers, as in --seeds=0,1,2.")
     numbers = list(dict.fromkeys(map(int, seeds.split(","))))

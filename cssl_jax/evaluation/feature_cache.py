@@ -22,12 +22,10 @@ from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.evaluation import features
 from cssl_jax.models import WHITENING, Model
 from cssl_jax.ops import parallel
-from cssl_jax.system import hosts
+from cssl_jax.system import formats, hosts
 
 _VERSION = 1  # Raise it when the same weights and pixels come to give other features.
 _PAGE_BYTES = 4096
-# What changes a module's features, and is not seen in its weights.
-_ARCHITECTURE = ("heads", "mean_pooling", "epsilon", "small_stem_padding", "window")
 
 
 class FeatureCache(contextlib.AbstractContextManager):
@@ -98,7 +96,7 @@ class FeatureCache(contextlib.AbstractContextManager):
     def _key(self, encoder: Model) -> str:
         """Of all that bears on a feature's last bit, so that a resumed run ends as any other."""
         module = encoder.modules["encoder"]
-        shape = {k: v for k, v in vars(module).items() if k in _ARCHITECTURE}
+        shape = {k: v for k, v in vars(module).items() if k in formats.UNSEEN_IN_WEIGHTS}
         devices = len(parallel.devices()), parallel.devices()[0].device_kind
         versions = _VERSION, jax.__version__, cache.DECODER_VERSION
         pixels = Reading.of(self._data), self._dataset.pixel_range, Preprocessing.of(self._data)

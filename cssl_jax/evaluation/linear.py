@@ -24,7 +24,15 @@ _BLOCK = 8192  # Images whose logits are held at a time.
 def classify(
     train: np.ndarray, labels: np.ndarray, test: np.ndarray, is_whitened: bool = False
 ) -> np.ndarray:
-    """Each test image's top predictions.
+    """Each test image's top predictions."""
+    blocks, classes = logits(train, labels, test, is_whitened), np.unique(labels)
+    return np.concatenate([top_k(each, classes) for each in blocks])
+
+
+def logits(
+    train: np.ndarray, labels: np.ndarray, test: np.ndarray, is_whitened: bool
+) -> Iterator[np.ndarray]:
+    """Blocks of [test image, class].
 
     Whitened features share one scale. Their map gives a channel that was silent a trace of the
     others, and a scale of its own would let it swamp the logits of any image in which it fires.
@@ -35,7 +43,7 @@ def classify(
     held = fraction_of_each_class(labels, 0.2, generator(Purpose.PROBE), spare_one=True)
     strength, weights = _choose_strength(problem, held) if held.any() else (1.0, problem.zeros())
     weights = problem.fit(np.ones(len(labels), bool), strength, weights)
-    return np.concatenate([top_k(basis(x) @ weights, classes) for x in _blocks(test)])
+    return (basis(x) @ weights for x in _blocks(test))
 
 
 def _choose_strength(problem: "_Problem", held: np.ndarray) -> tuple[float, np.ndarray]:

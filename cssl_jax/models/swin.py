@@ -8,7 +8,7 @@ from cssl_jax.models.layers import layer_norm, transformer_linear
 from cssl_jax.models.transformer import PatchEmbedding, Replaced, Transformer
 from cssl_jax.models.windows import Layout
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 
 
 class Swin(Transformer):
@@ -50,14 +50,14 @@ class Swin(Transformer):
         pooled: bool = True,
     ) -> Array:
         x = PatchEmbedding(self.patch_size, self.width, name="patch_embed.proj")(x)
-        x = layer_norm("patch_embed.norm", _EPSILON)(x)
+        x = layer_norm("patch_embed.norm", EPSILON)(x)
         x = replaced(x) if replaced else x
         for i, (name, shape) in enumerate(self.blocks.items()):
             if x.shape[-1] != shape.width:
                 x = Merging(shape.layout.grid, name=name.replace("blocks.0", "downsample"))(x)
-            block = self.block_class(train)(shape, _EPSILON, name=name)
+            block = self.block_class(train)(shape, EPSILON, name=name)
             x = block(x, None if kept is None else kept[i])
-        x = layer_norm("norm", _EPSILON)(x)
+        x = layer_norm("norm", EPSILON)(x)
         return x.mean(axis=-2) if pooled else x
 
 
@@ -71,5 +71,5 @@ class Merging(nn.Module):
         views, images, _, width = x.shape
         x = x.reshape(views, images, self.grid, 2, self.grid, 2, width)
         x = x.transpose(0, 1, 2, 4, 5, 3, 6)
-        x = layer_norm("norm", _EPSILON)(x.reshape(views, images, -1, 4 * width))
+        x = layer_norm("norm", EPSILON)(x.reshape(views, images, -1, 4 * width))
         return transformer_linear(2 * width, "reduction", bias=False)(x)

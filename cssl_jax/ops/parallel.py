@@ -3,6 +3,7 @@
 The state is the same on all devices, and each device has its shard of the batch.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,10 @@ AXIS = "devices"
 def devices() -> list[Any]:
     """Of all hosts, host by host."""
     return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+
+
+def own_devices() -> tuple[Any, ...]:
+    return tuple(device for device in devices() if device.process_index == jax.process_index())
 
 
 def host_shard(batch: np.ndarray) -> np.ndarray:
@@ -45,14 +50,21 @@ def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Call
     return call
 
 
+@functools.lru_cache(maxsize=4)
+def each_part(fn: Callable[[Any, Array], Array], own: tuple) -> Callable[[Any, np.ndarray], Array]:
+    """Compiles `fn(state, rows)` for one host's devices, each of which takes some of the rows."""
+    mesh, part = jax.sharding.Mesh(np.array(own), AXIS), jax.P(AXIS)
+    specs: dict[str, Any] = {"in_specs": (jax.P(), part), "out_specs": part}
+    return jax.jit(jax.shard_map(fn, mesh=mesh, check_vma=False, **specs))
+
+
 def replicate(tree: T) -> T:
     return jax.device_put(tree, _everywhere())
 
 
 def _everywhere() -> jax.NamedSharding:
     """On each of this host's devices, which is where pmap leaves its result."""
-    own = [device for device in devices() if device.process_index == jax.process_index()]
-    return jax.NamedSharding(jax.sharding.Mesh(np.array(own), AXIS), jax.P())
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(own_devices()), AXIS), jax.P())
 
 
 def highest_of_hosts() -> Callable[[list[int]], Any]:

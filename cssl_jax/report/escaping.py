@@ -25,6 +25,16 @@ def for_csv(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def path_for_csv(path: object) -> str:
+    """With ./ in the apostrophe's place, so that it still opens the file."""
+    text = printable(path)
+    return text if for_csv(text) == text else f"./{text}"
+
+
+def for_markdown(text: object) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$:@]", lambda sign: f"&#{ord(sign[0])};", printable(text))
+
+
 def for_latex(text: str) -> str:
     # A hyphen between two letters or digits forms no ligature.
     return re.sub(r"(?<=\w)\{-\}(?=\w)", "-", printable(text).translate(str.maketrans(_LATEX)))

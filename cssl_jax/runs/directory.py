@@ -225,9 +225,9 @@ class Run:
         module = self.plan.encoder.build(image_size or self.plan.data.image_size)
         return weight_files.encoder_from(module, self._tensors(folder, task))
 
-    def attach(self, encoder: Model, task: int) -> tuple[Model, np.ndarray]:
+    def attach(self, encoder: Model, task: int, folder: str = HEADS) -> tuple[Model, np.ndarray]:
         """Any of the run's encoders with one task's head and adapters, and the head's classes."""
-        tensors, model = self._tensors(HEADS, task), encoder
+        tensors, model = self._tensors(folder, task), encoder
         classes = tensors.pop("classes", np.array([]))
         if len(classes):
             model = model.add("head", MLP((model.feature_dim, len(classes))), jax.random.key(0))

@@ -1,34 +1,17 @@
-"""Taking an encoder out of a run: which one is meant, and its features of any images."""
+"""Which of a run's encoders is meant."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
-import logging
-import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
-import jax
-import numpy as np
-from jax import Array
-from PIL import Image
-
-from cssl_jax.data import DataSettings
-from cssl_jax.data.images.pixels import Findings, Reading, Remark
-from cssl_jax.data.images.preprocessing import Preprocessing
-from cssl_jax.data.sources import loose_images
-from cssl_jax.data.sources.loose_images import ImageLike
 from cssl_jax.errors import UserError, printable, some
-from cssl_jax.evaluation.features import finite
 from cssl_jax.models import Model
 from cssl_jax.runs.directory import Run
-from cssl_jax.system import console, formats, paths
+from cssl_jax.system import formats, paths
 
-log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 32
+def when(task: int | None) -> str:
+    return "before any training in this run" if task is None else f"after task {task}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +45,12 @@ class StoredEncoder:
     @property
     def about(self) -> str:
         """One line, with none of the user's text."""
-        when = "before any training in this run" if self.task is None else f"after task {self.task}"
+        words = when(self.task)
         if self.is_turned_down:
-            when += ". The guard turned it down"
+            words += ". The guard turned it down"
         elif self.is_provisional:
-            when += ". That is the latest so far: the run has not finished"
-        return f"The encoder is {self.run.plan.encoder.name}, as it was {when}."
+            words += ". That is the latest so far: the run has not finished"
+        return f"The encoder is {self.run.plan.encoder.name}, as it was {words}."
 
     @property
     def is_turned_down(self) -> bool:
@@ -87,80 +70,3 @@ class StoredEncoder:
         folder = formats.TURNED_DOWN if self.is_turned_down else formats.ENCODERS
         model = self.run.encoder(self.task, folder=folder)
         return self.run.attach(model, self.task)[0] if adapters and self.task is not None else model
-
-
-class Encoder:
-    """A frozen encoder with its preprocessing. `load_encoder` makes one."""
-
-    def __init__(self, stored: StoredEncoder) -> None:
-        self._model = jax.device_put(stored.model())
-        self._data, self._about = stored.run.plan.data, stored.about
-
-    def __repr__(self) -> str:
-        return f"<cssl_jax encoder with {self._model.feature_dim} features. {self._about}>"
-
-    def __call__(self, images: Iterable[ImageLike]) -> np.ndarray:
-        """float32 [image, feature], from paths, PIL images or uint8 arrays of any sizes.
-
-        An array is [height, width] or [height, width, channel], and may have more bits or bands
-        if the run's images had. An image that cannot be read
-        raises a `ValueError`, so there is always a row for each.
-        """
-        # The rows of one colour image would pass for a stack of narrow grey ones.
-        is_one_array = isinstance(images, np.ndarray) and images.shape[2:] in ((1,), (3,), (4,))
-        if is_one_array or isinstance(images, str | os.PathLike | Image.Image):
-            raise UserError("An encoder takes a sequence of images. For one, write [image].")
-        features, found = encode(self._model, self._data, list(images), None)
-        if not self._data.pixel_range and any(each.remarks & Remark.DEEP for each in found):
-            log.warning("The run has no data.pixel_range, so in 16-bit images 65535 is white.")
-        return features
-
-
-def encode(
-    model: Model, data: DataSettings, images: Sequence[ImageLike], faults: dict[int, str] | None
-) -> tuple[np.ndarray, list[Findings]]:
-    """Given `faults`, an image that cannot be read gets an entry there in place of a row.
-
-    Images of more than 8 bits are then measured too, if `data` has no range for them.
-    """
-    preprocessing, reading = Preprocessing.of(data), Reading.of(data)
-    found = [Findings(is_survey=faults is not None and not reading.range) for _ in images]
-    in_memory = threading.Lock()  # A PIL image may be listed twice, and decodes on first use.
-
-    def read(i: int) -> np.ndarray | None:
-        try:
-            with in_memory if isinstance(images[i], Image.Image) else contextlib.nullcontext():
-                image = loose_images.shown(images[i], f"images[{i}]", reading, found[i])
-        except UserError as error:
-            if faults is None:
-                raise
-            faults[i] = str(error)
-            return None
-        return preprocessing.centre(image)
-
-    features, count = np.empty((len(images), model.feature_dim), np.float32), 0
-    batches = _batches(read, len(images), data.workers)
-    for batch in console.track(batches, "Embedding", math.ceil(len(images) / _BATCH_SIZE)):
-        if crops := [crop for crop in batch if crop is not None]:
-            size = 1 << (len(crops) - 1).bit_length()  # Each size is compiled, so there are few.
-            views = preprocessing.normalise(np.stack(crops + crops[:1] * (size - len(crops))))
-            features[count : count + len(crops)] = finite(_forward(model, views))[: len(crops)]
-        count += len(crops)
-    return features[:count], found
-
-
-@jax.jit
-def _forward(model: Model, views: Array) -> Array:
-    with jax.default_matmul_precision("highest"):  # An accelerator's default keeps 3 digits.
-        return model.features(views[None])[0]
-
-
-def _batches(
-    read: Callable[[int], np.ndarray | None], count: int, workers: int
-) -> Iterator[list[np.ndarray | None]]:
-    """In order. The threads read the next batch, and no further, while one is being used."""
-    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        ahead = pool.map(read, range(count)[:_BATCH_SIZE])
-        for start in range(_BATCH_SIZE, count + _BATCH_SIZE, _BATCH_SIZE):
-            batch, ahead = ahead, pool.map(read, range(count)[start : start + _BATCH_SIZE])
-            yield list(batch)

@@ -99,6 +99,7 @@ def _load(plan: Plan) -> tuple[Plan, Start]:
         "sha256": source.sha256,
         "network": network.name,
         "asked": asked,
+        "license": source.license,
     }
     return plan, Start(model, record)
 

@@ -16,6 +16,7 @@ RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"
 LOGS = "logs"  # In a sweep's directory, beside its runs.
 WHITENING = "whitening"  # The map's part in a model, and its layer in a stored encoder.
+TOKEN_SCALE = "token_scale"  # In an export for timm: a factor in the layers that write to tokens.
 
 # In a checkpoint: Orbax's item, and JSON with its place in the run and its `files`' checksums.
 STATE, POSITION = "state", "position/metadata"
@@ -23,6 +24,8 @@ POSITION_KEYS = ("task", "run_step", "ended")
 HISTORY_KEYS = ("verdicts", "changes", "skipped", "rollbacks", "waiting", "passed_over", "declined")
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
 READING_KEYS = ("bands", "pixel_range")  # Likewise, where a run has them.
+# The fields of an encoder's module that change its features. A fingerprint has them in this order.
+UNSEEN_IN_WEIGHTS = ("heads", "mean_pooling", "epsilon", "small_stem_padding", "window")
 
 # A checkpoint's array is named by its path in the state, as in `model.params.encoder.conv1.kernel`.
 # Keys of dicts stand as they are. These stand for each class's fields, in the order of the fields.
@@ -60,6 +63,7 @@ class StartRecord(TypedDict):
     sha256: str
     network: str  # Its place in a file that wraps it.
     asked: str  # A digest of the keys as they were before the model filled them in.
+    license: NotRequired[str]  # As its model card states it, or empty.
 
 
 class Comparison(TypedDict):

@@ -68,6 +68,16 @@ def _decompressor() -> Callable[[bytes], bytes]:
     return zlib.decompress
 
 
+def leave_accelerator() -> None:
+    """For a command that needs none. Opening it would claim it, or most of its memory."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def share_accelerator() -> None:
+    """Takes memory as it is needed, and not three quarters at once, so that training can go on."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def keep_freed_memory() -> None:
     """Otherwise glibc returns a step's buffers to the system, and the next step faults them in.
 

@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 import google_crc32c
+from etils import epath
 
 from cssl_jax.errors import UserError, printable
 from cssl_jax.system import formats, paths
@@ -22,17 +24,32 @@ def write_bytes(path: Path, content: bytes) -> None:
     if paths.is_remote(path):  # An object appears only when its upload is complete.
         path.write_bytes(content)
         return
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """For a file that is too large to hold in memory."""
+    if paths.is_remote(path):  # Closing an upload would publish it, even after an error.
+        with tempfile.NamedTemporaryFile() as local:
+            yield local
+            local.flush()
+            epath.Path(local.name).copy(path, overwrite=True)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:200]}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def files_below(folder: Path) -> list[str]:

@@ -15,7 +15,8 @@ from cssl_jax import api, load_encoder
 from cssl_jax.cli.embed import embed
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.errors import UserError
-from cssl_jax.runs import directory, encoders
+from cssl_jax.runs import directory
+from cssl_jax.runs.features import embedding
 
 PIXELS = np.stack([noise(tiny.SIZE, tiny.SIZE, seed) for seed in range(4)])
 
@@ -71,7 +72,7 @@ def test_a_manifest_keeps_its_order_and_one_image_is_enough(stored, folder, tmp_
 
 
 def test_damaged_files_are_named_and_the_rest_stay_aligned(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoders, "_BATCH_SIZE", 4)
+    monkeypatch.setattr(embedding, "_BATCH_SIZE", 4)
     (run, models), images, good = stored, tmp_path / "images", [1, 2, 3, 9]
     images.mkdir()
     for i in range(10):  # The second batch is all damaged.
@@ -89,7 +90,7 @@ def test_damaged_files_are_named_and_the_rest_stay_aligned(stored, tmp_path, mon
 
 def test_reading_stays_one_batch_ahead():
     asked = []
-    batches = encoders._batches(lambda i: asked.append(i) or i, 1000, 2)
+    batches = embedding.read_ahead(lambda i: asked.append(i) or i, range(1000), 2, "")
     assert next(batches) == list(range(32))
     batches.close()
     assert max(asked) < 64
@@ -177,7 +178,7 @@ def test_adapters_are_the_tasks_own_and_only_attached_on_request(photos, folder,
 
 
 def test_faults_are_found_before_any_image_is_read(stored, folder, tmp_path, monkeypatch):
-    monkeypatch.delattr(encoders, "_batches")
+    monkeypatch.delattr(embedding, "read_ahead")
     (tmp_path / "empty.npz").mkdir()
     usual = {"run": stored[0], "images": folder, "out": tmp_path / "x.npz", "adapters": False}
     for change, message in [

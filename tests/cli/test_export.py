@@ -1,19 +1,25 @@
 import ast
 import json
+import runpy
+import shutil
+import sys
+import zipfile
 
 import numpy as np
 import pytest
 import safetensors
 import tiny
 from PIL import ExifTags, Image, ImageCms
-from stored_runs import noise, write_run
+from stored_runs import noise, whitened, write_run
 
+from cssl_jax import load_encoder
 from cssl_jax.cli.embed import embed
 from cssl_jax.cli.export import export
 from cssl_jax.config.plan import resolve
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.errors import UserError
-from cssl_jax.runs import pretrained
+from cssl_jax.runs import pretrained, provenance
+from cssl_jax.runs.directory import Run
 
 AWKWARD = 'it\'s "a"\\n\n{file} é.safetensors'
 VIEW = {"data.image_size": 16, "data.test_crop": 0.85, "data.mean": "0.3,0.5,0.6"}
@@ -27,6 +33,7 @@ ENCODERS = {
     "five_stages": {"encoder.depths": "1,1,1,1,2"},
     "five_full_stages": STANDARD | {"encoder.depths": "1,1,1,1,1", "encoder.width": 64},
     "two_full_bottlenecks": BOTTLENECK | STANDARD | {"encoder.depths": "2,1", "encoder.width": 64},
+    "full_bottlenecks": BOTTLENECK | STANDARD | {"encoder.depths": "1,1,1,1", "encoder.width": 64},
     "narrow_bottlenecks": BOTTLENECK | {"encoder.depths": "1,2,1,1"},
     "vit": tiny.VIT,
     "vit_mean_fixed": tiny.VIT | {"encoder.pooling": "mean", "encoder.positions": "fixed"},
@@ -140,4 +147,150 @@ def test_no_runs_own_files_are_overwritten(photos, tmp_path):
             export(run, folder / "task-0.safetensors", None)
     with pytest.raises(UserError, match=r"ends in \.safetensors"):
         export(run, tmp_path / "model.pth", None)
+    assert tiny.contents(tmp_path) == before
+
+
+def with_a_map(path, photos, name):
+    run, models = write_run(path, photos, VIEW | ENCODERS[name], stored=(0,))
+    Run.open(run).write_encoder(1, whitened(models[0]), {})
+    return run
+
+
+def assert_close(theirs, run, files, task=None):
+    ours = load_encoder(run, task)(files)
+    assert ours.std(axis=0).max() > 0.01
+    np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4)
+
+
+QUICK = ("padded_stem", "narrow_standard_stem", "dinov2", "swin_odd_window")
+OTHERS = ("narrow_bottlenecks", "vit_mean_fixed", "swin_shifted", "swin_whole_grid")
+
+
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in OTHERS)]
+)
+def test_onnxruntime_gives_the_same_features_at_any_batch_size(name, photos, tmp_path):
+    import onnx
+    import onnxruntime
+
+    run, task = with_a_map(tmp_path / "run", photos, name), int(name in QUICK)
+    assert "[n, 3, " in export(run, tmp_path / "model.onnx", task)
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    steps = Preprocessing(
+        **json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    )
+    files = sorted(photos.glob("test/*/0.png"))
+    views = np.stack([steps.normalise(steps.centre(Image.open(file))).T.mT for file in files])
+    found = [session.run(["features"], {"images": some})[0] for some in (views[:1], views[1:])]
+    assert_close(np.vstack(found), run, files, task)
+
+
+def test_every_export_has_the_fingerprint_of_the_features(photos, tmp_path):
+    import onnx
+
+    run = with_a_map(tmp_path / "run", photos, "vit")
+    embed(run, photos / "test/class0/0.png", tmp_path / "x.npz", None, False)
+    wanted = json.loads(zipfile.ZipFile(tmp_path / "x.npz").comment)["fingerprint"]
+    for out, kind in ("x.onnx", None), ("x.safetensors", None), ("x", "huggingface"):
+        export(run, tmp_path / out, None, kind)
+    found = [
+        p.value for p in onnx.load(tmp_path / "x.onnx").metadata_props if p.key == "fingerprint"
+    ]
+    for name in "x.safetensors", "x/model.safetensors":
+        found.append(safetensors.safe_open(tmp_path / name, "numpy").metadata()["fingerprint"])
+    assert found == [wanted] * 3 and wanted in (tmp_path / "x/README.md").read_text()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("resnet18", 1),
+        ("full_bottlenecks", 0),
+        ("dinov2", 1),
+        ("vit_mean_fixed", 0),
+        ("swin_shifted", 1),
+    ],
+)
+def test_timm_and_transformers_load_a_folder_that_has_moved(
+    name, task, photos, tmp_path, monkeypatch
+):
+    import torch
+    import transformers
+
+    run = with_a_map(tmp_path / "run", photos, name)
+    export(run, tmp_path / "first", task, "huggingface")
+    folder = (tmp_path / "first").rename(tmp_path / "THIS_FOLDER")
+    monkeypatch.chdir(tmp_path)
+    noise(50, 31).save("photo.jpg")
+    files = ["photo.jpg", *sorted(photos.glob("test/*/0.png"))[:3]]
+    card = (folder / "README.md").read_text()
+    exec(card.partition("```python")[2].partition("```")[0], defined := {})
+    views = torch.stack([defined["preprocess"](Image.open(file)) for file in files])
+    kind = transformers.AutoModelForImageClassification if task else transformers.AutoModel
+    with torch.no_grad():
+        assert_close(defined["model"](views), run, files, task)
+        output = kind.from_pretrained(folder)(views)
+    assert_close(output.logits if task else output.pooler_output, run, files, task)
+
+
+@pytest.mark.torch
+def test_the_printed_lines_find_their_own_weights(photos, tmp_path):
+    run, _ = write_run(tmp_path / "run", photos, VIEW)
+    files = sorted(photos.glob("test/*/0.png"))
+
+    def check(script):
+        import torch
+
+        defined = runpy.run_path(tmp_path / script)
+        views = torch.stack([defined["preprocess"](Image.open(file)) for file in files])
+        assert_close(defined["model"](views).detach(), run, files)
+
+    lines = export(run, tmp_path / "first/model.safetensors", None)
+    export(run, tmp_path / "model.safetensors", 0)  # Another encoder of that name.
+    for script in "first/model.py", "model.py":
+        (tmp_path / script).write_text(lines)
+        check(script)
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    export(run, tmp_path / "first/model.safetensors", 0)
+    check("copy/model.py")
+    shutil.rmtree(tmp_path / "first")
+    check("copy/model.py")
+
+
+def test_a_folder_starts_another_run_and_passes_its_licence_on(photos, tmp_path):
+    run = with_a_map(tmp_path / "run", photos, "dinov2")
+    export(run, folder := tmp_path / "private/a|b", None, "huggingface")
+    card = (folder / "README.md").read_text()
+    assert "random weights" in card and "has not scored" in card
+    (folder / "README.md").write_text(card.replace("---", "---\nlicense: cc-by-4.0", 1))
+    changes = VIEW | ENCODERS["dinov2"] | {"encoder.init_from": folder}
+    start = pretrained.load(resolve(tiny.config(changes=changes)))[1]
+    np.testing.assert_allclose(tiny.flat(start.model), tiny.flat(Run.open(run).encoder(1)), 1e-6)
+
+    second, _ = write_run(tmp_path / "second", photos, changes)
+    provenance.record_start(Run.open(second).files, start.record)
+    export(second, folder, None, "huggingface")
+    card = (folder / "README.md").read_text()
+    assert 'license: "cc-by-4.0"' in card and "from a&#124;b." in card and "private" not in card
+
+
+def test_what_cannot_be_exported_is_refused_with_nothing_written(photos, tmp_path, monkeypatch):
+    small, _ = write_run(tmp_path / "small", photos, stored=(0,))
+    vit, _ = write_run(tmp_path / "vit", photos, tiny.VIT, stored=(0,))
+    (tmp_path / "README.md").write_text("mine")
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    before = tiny.contents(tmp_path)
+    for run, out, kind, words in [
+        (small, "new", "huggingface", "standard stem"),
+        (vit, "vit", "huggingface", "config.json that is not from an export"),
+        (vit, ".", "huggingface", "README.md that is not from an export"),
+        (vit, "README.md", "huggingface", "Cannot write"),
+        (vit, "new", None, "--format=huggingface"),
+        (vit, "new.safetensors", "onnx", r"ends in \.onnx"),
+        (vit, "new.onnx", None, r"cssl-jax\[onnx\]"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            export(run, tmp_path / out, None, kind)
     assert tiny.contents(tmp_path) == before

@@ -61,6 +61,19 @@ def _packed(root: Path, layout: str, shards: Sequence[str]) -> list[Packed]:
     return [Packed(str(root / e.path), functools.partial(listing.unpack, e.path)) for e in found]
 
 
+def named(name: str, shard: Callable[[Path], dict[str, Packed]]) -> Path | Packed:
+    """The image that `find` gave this name. `shard` is `in_shard`, best with a cache."""
+    path = paths.locate(name)
+    for parent in path.parents:
+        if layouts.shard_layout(parent.name) and parent.is_file():
+            return shard(parent).get(name, path)
+    return path
+
+
+def in_shard(file: Path, settings: DataSettings) -> dict[str, Packed]:
+    return {each.name: each for each in find(file, settings, []) if isinstance(each, Packed)}
+
+
 def shown(image: ImageLike, name: str, reading: Reading, found: Findings) -> Image.Image:
     """Upright and in RGB. `name` is for an error about an image that is not a file."""
     if isinstance(image, Packed):

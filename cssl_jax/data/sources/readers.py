@@ -234,6 +234,8 @@ def _remedy(name: str, key: str) -> str:
         forms = f"torchvision's {layout.folder} folder, or {forms}"
     elif name == "domainnet":
         forms = "the images and their lists, <domain>_train.txt and <domain>_test.txt"
+    if key.startswith("--"):
+        return f"Pass {key}=DIR, with a folder in it for each class, or a CSV manifest."
     return (
         f"Pass --config.{key}=DIR, where DIR holds {forms}.\n"
         "To try cssl-jax without any data, use --config=configs/demo.py."

@@ -1,5 +1,6 @@
 """Weights as they are published: one file, a model's folder, or a repository on Hugging Face."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -7,8 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cssl_jax.errors import UserError, first_line
-from cssl_jax.models.weights import architectures, torch_files, weight_files
+from cssl_jax.models.weights import architectures, timm_config, torch_files, weight_files
 from cssl_jax.models.weights.architectures import Stated
 from cssl_jax.models.weights.networks import Tensors
 from cssl_jax.system import formats
@@ -23,6 +26,7 @@ class Published:
     stated: Stated
     sha256: str  # Of the file, or of the shards one after another.
     revision: str | None = None
+    license: str = ""
 
 
 def from_file(file: Path) -> Published:
@@ -88,14 +92,30 @@ def _from_model(fetch: Callable[[str], Path | None]) -> Published:
         stated = Stated()
     if stated.unsupported and "model_type" in config:  # Before the long download.
         raise refusal(stated)
+    model = _from_files(_weights(fetch), stated)
+    return dataclasses.replace(model, license=_license(fetch, config))
+
+
+def _license(fetch: Callable[[str], Path | None], config: dict[str, Any]) -> str:
+    """By the model's card, or else timm's config. A run does not depend on it."""
+    import huggingface_hub
+
+    with contextlib.suppress(Exception):  # The card may be missing, or hold anything.
+        card = huggingface_hub.metadata_load(fetch("README.md") or "") or {}
+        return ", ".join(np.ravel(card["license"]))
+    stated = config.get("pretrained_cfg")
+    return str(stated.get("license") or "") if isinstance(stated, dict) else ""
+
+
+def _weights(fetch: Callable[[str], Path | None]) -> list[Path]:
     for name in _WEIGHTS:
         if file := fetch(name):
-            return _from_files([file], stated)
+            return [file]
         if index := _json(fetch(f"{name}.index.json")):
             shards = {each: fetch(each) for each in sorted({*index.get("weight_map", {}).values()})}
             if missing := [each for each, file in shards.items() if not file]:
                 raise FileNotFoundError(missing[0])
-            return _from_files([file for file in shards.values() if file], stated)
+            return [file for file in shards.values() if file]
     raise FileNotFoundError(_WEIGHTS[0])
 
 
@@ -118,6 +138,8 @@ def _from_files(files: Sequence[Path], stated: Stated) -> Published:
         if {"format_version", "encoder", "preprocessing"} <= metadata.keys():
             own = (json.loads(metadata[key]) for key in ("encoder", "preprocessing"))
             stated = architectures.of_export(*own)
+            scale = float(metadata.get(formats.TOKEN_SCALE, 1))
+            tensors = timm_config.with_tokens_scaled(tensors, 1 / scale)
             if layer := json.loads(metadata.get(formats.WHITENING, "null")):
                 for leaf in "weight", "bias":
                     tensors[f"{formats.WHITENING}.{leaf}"] = tensors.pop(f"{layer}.{leaf}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from cssl_jax.models.resnet import ResNet
 from cssl_jax.models.swin import Swin
 from cssl_jax.models.vit import EPSILON, ViT
+from cssl_jax.models.weights import timm_config
 
 
 class Code(NamedTuple):
@@ -31,25 +32,12 @@ def build(module: ResNet | ViT | Swin, is_whitened: bool = False) -> Code:
 def _encoder(module: ResNet | ViT | Swin) -> Code:
     if isinstance(module, ResNet):
         return _resnet(module)
-    sizes = f"img_size={module.image_size}, patch_size={module.patch_size}, "
-    sizes += f"embed_dim={module.width}, num_classes=0"
-    imports = []
-    if isinstance(module, ViT):
-        name, own = "VisionTransformer", f"depth={module.depth}, num_heads={module.heads}"
-        if module.mean_pooling:  # By default timm would move the last norm behind the mean.
-            own += ", global_pool='avg', fc_norm=False"
-        if module.layer_scale:
-            own += ", init_values=1.0"
-        if module.registers:
-            own += f", reg_tokens={module.registers}"
-        if module.epsilon != EPSILON:
-            own += f", norm_layer=partial(nn.LayerNorm, eps={module.epsilon})"
-            imports += ["from functools import partial", "from torch import nn"]
-    else:
-        heads = [module.heads << stage for stage in range(len(module.depths))]
-        name = "SwinTransformer"
-        own = f"depths={list(module.depths)}, num_heads={heads}, window_size={module.window}"
-    lines = [f"model = {name}(", f"    {sizes},", f"    {own},", ")"]
+    imports, name = [], "VisionTransformer" if isinstance(module, ViT) else "SwinTransformer"
+    own = [f"{key}={value!r}" for key, value in timm_config.arguments(module).items()]
+    if isinstance(module, ViT) and module.epsilon != EPSILON:
+        own.append(f"norm_layer=partial(nn.LayerNorm, eps={module.epsilon})")
+        imports += ["from functools import partial", "from torch import nn"]
+    lines = [f"model = {name}(", f"    {', '.join(own)}, num_classes=0,", ")"]
     if isinstance(module, ViT) and module.fixed_positions:
         lines.append("model.pos_embed.requires_grad_(False)")
     return Code([*imports, f"from timm.models import {name}"], lines)

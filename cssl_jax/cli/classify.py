@@ -1,0 +1,90 @@
+"""`cssl-jax classify`."""
+
+import dataclasses
+
+import numpy as np
+import scipy.stats
+
+from cssl_jax.cli import tables
+from cssl_jax.cli.outputs import SHOWN_ROWS, check_out, write_csv
+from cssl_jax.data import UNLABELLED, Dataset, DataSettings
+from cssl_jax.data.sources import loose_images, readers
+from cssl_jax.errors import UserError, number_of, printable
+from cssl_jax.evaluation import labelling
+from cssl_jax.evaluation.feature_cache import FeatureCache
+from cssl_jax.report.escaping import for_csv, path_for_csv
+from cssl_jax.runs.encoders import StoredEncoder
+from cssl_jax.runs.features.embedding import Embedder
+from cssl_jax.system import paths, process
+
+MAX_EXAMPLES = 100_000
+_DOUBTFUL = 5  # Shown beside a file of them all.
+
+
+def classify(run: str, images: str, examples: str, out: str | None, task: int | str | None) -> str:
+    """Writes each image's label and confidence to `out`, and returns what to tell."""
+    process.share_accelerator()
+    stored, notes = StoredEncoder.choose(run, task), list[str]()
+    plan, target = stored.run.plan, out and check_out(out, ".csv", inputs=[images, examples])
+    files = loose_images.find(paths.locate(images), plan.data, notes)
+    dataset = _examples(examples, plan.data, notes)
+    embedder = Embedder.of(stored).with_data(
+        pixel_range=plan.data.pixel_range or dataset.pixel_range
+    )
+    every = np.arange(len(dataset.labels))
+    with FeatureCache(dataset, embedder.data, plan.evaluation.batch_size) as cache:
+        known = cache.features(embedder.model, every)
+    files, features = embedder.in_memory(files, notes)
+    groups = [*map(dataset.identify, every.tolist())] if dataset.groups is None else dataset.groups
+    labelled = known, dataset.labels, np.array(groups)
+    found = labelling.label(*labelled, features, plan.evaluation, embedder.model.is_whitened)
+
+    names, confidences = [dataset.classes[i] for i in found.labels], found.confidences
+    doubtful = np.argsort(confidences, kind="stable")[: _DOUBTFUL if target else SHOWN_ROWS]
+    rows = [[str(files[i]), names[i], f"{confidences[i]:.2f}"] for i in doubtful]
+    lines = [*map(printable, notes), stored.about, *_estimate(found, dataset), ""]
+    lines += ["The most doubtful:" if len(rows) < len(files) else "The most doubtful first:"]
+    lines += tables.lines([["path", "label", "confidence"], *rows], words=(0, 1))
+    if target:
+        cells = zip(map(path_for_csv, files), map(for_csv, names), confidences, strict=True)
+        write_csv(target, [["path", "label", "confidence"], *([*a, f"{c:.4f}"] for *a, c in cells)])
+        lines += ["", f"Wrote {number_of(len(files), 'label')} to {printable(target)}"]
+    elif len(rows) < len(files):
+        lines += ["", f"For all {len(files):,}, pass --out=FILE.csv."]
+    return "\n".join(lines)
+
+
+def _examples(path: str, data: DataSettings, notes: list[str]) -> Dataset:
+    """All that have a label, whatever their split."""
+    settings = data.for_other_images("folder", path)
+    settings = dataclasses.replace(settings, test_fraction=0, unreadable="skip")
+    dataset = readers.load(settings, key="--examples")
+    labelled = np.flatnonzero(dataset.labels != UNLABELLED)
+    if (classes := len(dataset.classes_of(labelled))) < 2:
+        held = "only one class" if classes else "no labels"
+        raise UserError(
+            f"--examples is {printable(path)}, which has {held}. Give a folder with a subfolder "
+            "for each of two or more classes, or a CSV manifest with the columns path and label."
+        )
+    if len(labelled) > MAX_EXAMPLES:
+        raise UserError(
+            f"--examples has {len(labelled):,} labelled images, and the limit is {MAX_EXAMPLES:,}. "
+            "Give fewer, or fit a classifier of your own to the features from `cssl-jax embed`."
+        )
+    if others := len(dataset.labels) - len(labelled):
+        notes.append(f"Left out, as they have no label: {number_of(others, 'example')}.")
+    return dataset.subset(labelled)
+
+
+def _estimate(found: labelling.Labelling, dataset: Dataset) -> list[str]:
+    count, classes = len(dataset.labels), len(np.unique(dataset.labels))
+    first = f"The labels come from the {found.method} on {count:,} examples of {classes:,} classes."
+    if not len(hits := found.hits[found.method]):
+        return [first, "Its accuracy is not known. For an estimate, give each class two examples."]
+    low, high = scipy.stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+    [other] = found.hits.keys() - {found.method}
+    return [
+        first,
+        f"Cross-validated on {len(hits):,} of them, its accuracy is {hits.mean():.1%} (95% "
+        f"interval {low:.0%} to {high:.0%}). The {other} has {found.hits[other].mean():.1%}.",
+    ]
