@@ -6,25 +6,28 @@ import numpy as np
 import scipy.stats
 
 from cssl_jax.cli import tables
+from cssl_jax.cli.encoding import choose
 from cssl_jax.cli.outputs import SHOWN_ROWS, check_out, write_csv
 from cssl_jax.data import UNLABELLED, Dataset, DataSettings
 from cssl_jax.data.sources import loose_images, readers
-from cssl_jax.errors import UserError, number_of, printable
+from cssl_jax.errors import UserError, number_of, printable, some
 from cssl_jax.evaluation import labelling
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.report.escaping import for_csv, path_for_csv
-from cssl_jax.runs.encoders import StoredEncoder
 from cssl_jax.runs.features.embedding import Embedder
-from cssl_jax.system import paths, process
+from cssl_jax.system import paths
 
 MAX_EXAMPLES = 100_000
 _DOUBTFUL = 5  # Shown beside a file of them all.
+_REMEDY = (
+    "Give a folder with a subfolder for each of two or more classes, or a CSV manifest with the "
+    "columns path and label."
+)
 
 
 def classify(run: str, images: str, examples: str, out: str | None, task: int | str | None) -> str:
     """Writes each image's label and confidence to `out`, and returns what to tell."""
-    process.share_accelerator()
-    stored, notes = StoredEncoder.choose(run, task), list[str]()
+    stored, notes = choose(run, task), list[str]()
     plan, target = stored.run.plan, out and check_out(out, ".csv", inputs=[images, examples])
     files = loose_images.find(paths.locate(images), plan.data, notes)
     dataset = _examples(examples, plan.data, notes)
@@ -57,15 +60,18 @@ def classify(run: str, images: str, examples: str, out: str | None, task: int | 
 def _examples(path: str, data: DataSettings, notes: list[str]) -> Dataset:
     """All that have a label, whatever their split."""
     settings = data.for_other_images("folder", path)
-    settings = dataclasses.replace(settings, test_fraction=0, unreadable="skip")
-    dataset = readers.load(settings, key="--examples")
+    settings = dataclasses.replace(settings, labels="folders", test_fraction=0, unreadable="skip")
+    try:
+        dataset = readers.load(settings, key="--examples", quietly=True)
+    except UserError as error:
+        if "--config." not in str(error):
+            raise
+        raise UserError(f"{error}\nclassify takes no --config keys. {_REMEDY}") from error
+    notes += [note for note in dataset.notes if "--config." not in note]
     labelled = np.flatnonzero(dataset.labels != UNLABELLED)
     if (classes := len(dataset.classes_of(labelled))) < 2:
         held = "only one class" if classes else "no labels"
-        raise UserError(
-            f"--examples is {printable(path)}, which has {held}. Give a folder with a subfolder "
-            "for each of two or more classes, or a CSV manifest with the columns path and label."
-        )
+        raise UserError(f"--examples is {printable(path)}, which has {held}. {_REMEDY}")
     if len(labelled) > MAX_EXAMPLES:
         raise UserError(
             f"--examples has {len(labelled):,} labelled images, and the limit is {MAX_EXAMPLES:,}. "
@@ -77,8 +83,9 @@ def _examples(path: str, data: DataSettings, notes: list[str]) -> Dataset:
 
 
 def _estimate(found: labelling.Labelling, dataset: Dataset) -> list[str]:
-    count, classes = len(dataset.labels), len(np.unique(dataset.labels))
-    first = f"The labels come from the {found.method} on {count:,} examples of {classes:,} classes."
+    classes = [dataset.classes[label] for label in np.unique(dataset.labels)]
+    examples = f"{len(dataset.labels):,} examples of {len(classes):,} classes ({some(classes)})"
+    first = f"The labels come from the {found.method} on {examples}."
     if not len(hits := found.hits[found.method]):
         return [first, "Its accuracy is not known. For an estimate, give each class two examples."]
     low, high = scipy.stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")

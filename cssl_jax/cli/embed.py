@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from cssl_jax.cli.encoding import choose
 from cssl_jax.cli.outputs import check_out
 from cssl_jax.data.sources import loose_images
 from cssl_jax.errors import UserError, number_of, printable, quoted
 from cssl_jax.runs.directory import Run
-from cssl_jax.runs.encoders import StoredEncoder, when
+from cssl_jax.runs.encoders import when
 from cssl_jax.runs.features import files, journal, makers
 from cssl_jax.runs.features.embedding import Embedder, Survey, read_ahead
 from cssl_jax.runs.features.files import FeatureFile
-from cssl_jax.system import paths, process
+from cssl_jax.system import paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,7 @@ def embed(
     append: bool = False,
 ) -> str:
     """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
-    process.share_accelerator()
-    stored, source, notes = StoredEncoder.choose(run, task), paths.locate(images), list[str]()
+    stored, source, notes = choose(run, task), paths.locate(images), list[str]()
     is_features = source.suffix.lower() == ".npz" and not source.is_dir()
     if is_features and (update or append):
         raise UserError("--update and --append take images. To carry a file, leave them out.")

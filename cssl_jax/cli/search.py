@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from cssl_jax.cli import tables
+from cssl_jax.cli.encoding import choose
 from cssl_jax.cli.outputs import SHOWN_ROWS, check_out, write_csv
 from cssl_jax.data.sources import loose_images
 from cssl_jax.errors import UserError, number_of, printable, quoted
@@ -14,7 +15,7 @@ from cssl_jax.runs.encoders import StoredEncoder, when
 from cssl_jax.runs.features import makers
 from cssl_jax.runs.features.embedding import Embedder
 from cssl_jax.runs.features.files import FeatureFile
-from cssl_jax.system import console, paths, process, storage
+from cssl_jax.system import console, paths, storage
 
 MAX_TOP, MAX_MATCHES, MAX_THUMBNAILS = 1000, 10_000_000, 10_000
 _COLUMNS = ("query", "rank", "path", "similarity")
@@ -24,8 +25,7 @@ def search(run: str, index: str, images: str, top: int, out: str | None) -> str:
     """Writes each query's nearest stored images to `out`, and returns what to tell."""
     if not 1 <= top <= MAX_TOP:
         raise UserError(f"--top is {top}, but must be between 1 and {MAX_TOP:,}.")
-    process.share_accelerator()
-    current, notes = StoredEncoder.choose(run, None), list[str]()
+    current, notes = choose(run, None), list[str]()
     file = FeatureFile.open(paths.locate(index))
     target = out and check_out(out, ".csv", ".html", inputs=[images])
     queries = loose_images.find(paths.locate(images), current.run.plan.data, notes)

@@ -64,6 +64,14 @@ def test_a_manifest_gives_the_labels_of_the_folders(run, photos, command, tmp_pa
     assert len(found) == 16 and [c for *_, c in found] == sorted(c for *_, c in found)
 
 
+def test_folders_are_classes_whatever_their_names_and_splits(run, photos, command, tmp_path):
+    query, days = photos / "test/class0/0.png", ["2024-01-01", "2024-01-02"]
+    known = examples(photos, tmp_path / "known", 1, days)
+    text = command("classify", run, query, f"--examples={known}")
+    assert "2 examples of 2 classes (2024-01-01, 2024-01-02)" in text and "--config" not in text
+    assert "64 examples of 4 classes" in command("classify", run, query, f"--examples={photos}")
+
+
 def label(x, y, groups=None):
     groups = np.arange(100) if groups is None else groups
     return labelling.label(x[:100], y[:100], groups, x[100:], EvaluationSettings(), False)

@@ -68,6 +68,12 @@ def test_a_run_in_a_bucket_resumes_and_ends_as_on_a_disk(
     bucket.get("gs://b/run", str(tmp_path / "fetched"), recursive=True)
     np.testing.assert_equal(tiny.outcome(tmp_path / "fetched"), tiny.outcome(finished))
     command("evaluate", "gs://b/run", "--config.evaluation.knn_neighbors=3")
+    for flags in [], ["--update"]:
+        output = command("embed", "gs://b/run", "gs://b/photos/test", "--out=gs://b/x.npz", *flags)
+    assert "Computed 0 rows, and reused 16" in output
+    query = "gs://b/photos/test/class0/0.png"
+    command("search", "gs://b/run", "gs://b/x.npz", query, "--top=1", "--out=gs://b/x.csv")
+    assert f"{query},1,{query}," in bucket.cat("gs://b/x.csv").decode()
     assert not (finished / "gs:").exists()
 
 

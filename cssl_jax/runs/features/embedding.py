@@ -113,12 +113,14 @@ class Embedder:
             return i, preprocessing.centre(image), found
 
         devices = parallel.own_devices()
+        # Each size is compiled, so there are few, and one for all of a call's batches.
+        size = len(devices) * min(
+            1 << ((len(places) - 1) // len(devices)).bit_length(), _BATCH_SIZE
+        )
         for batch in read_ahead(read, places, self.data.workers, "Embedding", len(devices)):
             if not (read_well := [each for each in batch if each]):
                 continue
             kept, crops, found = map(list, zip(*read_well, strict=True))
-            # Each size is compiled, so there are few.
-            size = len(devices) << ((len(crops) - 1) // len(devices)).bit_length()
             views = preprocessing.normalise(np.stack(crops + crops[:1] * (size - len(crops))))
             rows = parallel.each_part(_features, devices)(self._on_devices, views)
             yield kept, finite(rows)[: len(crops)].astype(np.float32), found
