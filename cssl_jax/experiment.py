@@ -28,7 +28,7 @@ from cssl_jax.runs.judging.guard import Guard
 from cssl_jax.runs.judging.scoring import Scorer
 from cssl_jax.runs.results import Results
 from cssl_jax.runs.resume import States
-from cssl_jax.system import formats
+from cssl_jax.system import formats, paths
 from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.loop import Trainer
 from cssl_jax.training.monitor import Callback, Monitor
@@ -48,6 +48,8 @@ class Outcome(NamedTuple):
 @explaining_memory()
 def train(plan: Plan, path: Path, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Starts, resumes or continues the run at `path`."""
+    announcement.devices()
+    paths.refresh(path)
     resume_checks.check_hosts(plan)
     plan, earlier = resume_checks.check(path, plan)
     checks.check_devices(plan, training=True)

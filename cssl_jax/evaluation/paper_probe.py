@@ -77,7 +77,7 @@ def _compiled(views: Views, devices: tuple) -> Callable[[Any, Batch], Any]:
         features = encoder.features(batch.views)
 
         def loss(weights: Any) -> Array:
-            logits = features[0] @ weights["kernel"] + weights["bias"]
+            logits = jnp.dot(features[0], weights["kernel"], precision="highest") + weights["bias"]
             return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels))
 
         direction, velocity = _MOMENTUM.update(parallel.mean(jax.grad(loss)(weights)), velocity)

@@ -3,6 +3,7 @@
 Each is a mean over views and images. A loss that couples images expects the global batch.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 QUEUE_CHUNK = 2048
+# By default a TPU multiplies in bfloat16, and a GPU in TF32, which a low temperature magnifies.
+_einsum = functools.partial(jnp.einsum, precision="highest")
+_dot = functools.partial(jnp.dot, precision="highest")
 
 
 def swap(x: Array) -> Array:
@@ -53,16 +57,16 @@ def _log_sum_exp(anchors: Array, queue: Array) -> Array:
     """
     chunks, rest = divmod(queue.shape[1], QUEUE_CHUNK)
     if chunks < 2:
-        return jax.nn.logsumexp(jnp.einsum("vnd,vkd->vnk", anchors, queue), axis=-1)
+        return jax.nn.logsumexp(_einsum("vnd,vkd->vnk", anchors, queue), axis=-1)
     q = jax.lax.stop_gradient(anchors)
 
     def add(sums: tuple[Array, Array, Array], negatives: Array) -> tuple[Array, Array, Array]:
         shift, total, weighted = sums
-        logits = jnp.einsum("vnd,vkd->vnk", q, negatives)
+        logits = _einsum("vnd,vkd->vnk", q, negatives)
         highest = jnp.maximum(shift, logits.max(axis=-1, keepdims=True))
         weights, old = jnp.exp(logits - highest), jnp.exp(shift - highest)
         total = old * total + weights.sum(axis=-1, keepdims=True)
-        return highest, total, old * weighted + jnp.einsum("vnk,vkd->vnd", weights, negatives)
+        return highest, total, old * weighted + _einsum("vnk,vkd->vnd", weights, negatives)
 
     def add_chunk(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         return add(sums, jax.lax.dynamic_slice_in_dim(queue, i * QUEUE_CHUNK, QUEUE_CHUNK, axis=1))
@@ -81,7 +85,7 @@ def batch_nce(
     """-log(e^(q_i·pos_i/τ) / Σ_batches Σ_{j≠i} e^(q_i·x_j/τ)), over the 2N rows of both views."""
     anchors = _rows(anchors) / temperature
     others = ~jnp.eye(len(anchors), dtype=bool)
-    logits = jnp.stack([anchors @ _rows(batch).T for batch in batches])
+    logits = jnp.stack([_dot(anchors, _rows(batch).T) for batch in batches])
     total = jax.nn.logsumexp(logits, axis=(0, 2), where=others)
     return jnp.mean(total - jnp.sum(anchors * _rows(positives), axis=-1))
 
@@ -92,7 +96,7 @@ def masked_nce(
     """As `queue_nce`, against the rows of both views of `negatives`, which take gradients too."""
     anchors = _rows(anchors) / temperature
     positive = jnp.sum(anchors * _rows(positives), axis=-1)
-    total = jax.nn.logsumexp(anchors @ _rows(negatives).T, axis=1, where=jnp.asarray(where))
+    total = jax.nn.logsumexp(_dot(anchors, _rows(negatives).T), axis=1, where=jnp.asarray(where))
     return jnp.mean(jnp.logaddexp(positive, total) - positive)
 
 
@@ -100,12 +104,12 @@ def same_label_mean(z: Array, labels: Array) -> Array:
     """For each of the 2N rows, the mean of the other rows that have its label."""
     labels = jnp.tile(labels, len(z))
     same = ((labels[:, None] == labels) & ~jnp.eye(len(labels), dtype=bool)).astype(z.dtype)
-    return (same @ _rows(z) / same.sum(axis=1, keepdims=True)).reshape(z.shape)
+    return (_dot(same, _rows(z)) / same.sum(axis=1, keepdims=True)).reshape(z.shape)
 
 
 def matching_nce(x: Array, y: Array, temperature: float) -> Array:
     """Cross-entropy towards the diagonal of u(x) u(y)ᵀ / τ: the mean over rows and over columns."""
-    logits = _rows(l2_normalize(x)) @ _rows(l2_normalize(y)).T / temperature
+    logits = _dot(_rows(l2_normalize(x)), _rows(l2_normalize(y)).T) / temperature
     total = (jax.nn.logsumexp(logits, axis=0) + jax.nn.logsumexp(logits, axis=1)) / 2
     return jnp.mean(total - jnp.diagonal(logits))
 
@@ -113,7 +117,7 @@ def matching_nce(x: Array, y: Array, temperature: float) -> Array:
 def correlation_errors(x: Array, y: Array) -> tuple[Array, Array]:
     """Σ (C_ii - 1)² and Σ_{i≠j} C_ij², for C the cross-correlation of x and y over the images."""
     x, y = _standardised(x), _standardised(y)
-    matrix = jnp.einsum("...ni,...nj->...ij", x, y) / x.shape[-2]
+    matrix = _einsum("...ni,...nj->...ij", x, y) / x.shape[-2]
     diagonal = jnp.diagonal(matrix, axis1=-2, axis2=-1)
     return jnp.mean(jnp.sum((diagonal - 1) ** 2, axis=-1)), jnp.mean(_off_diagonal_squares(matrix))
 
@@ -122,7 +126,7 @@ def variance_covariance(z: Array) -> tuple[Array, Array]:
     """mean relu(1 - sqrt(var + 1e-4)) and Σ_{i≠j} cov_ij² / D, unbiased, *summed* over views."""
     _, images, dim = z.shape
     z = z - z.mean(axis=1, keepdims=True)
-    covariance = jnp.einsum("vni,vnj->vij", z, z) / (images - 1)
+    covariance = _einsum("vni,vnj->vij", z, z) / (images - 1)
     std = jnp.sqrt(jnp.sum(z * z, axis=1) / (images - 1) + 1e-4)
     return jax.nn.relu(1 - std).sum() / dim, _off_diagonal_squares(covariance).sum() / dim
 

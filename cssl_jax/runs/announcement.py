@@ -12,11 +12,19 @@ from cssl_jax.data import Task
 from cssl_jax.errors import number_of
 from cssl_jax.ops import parallel
 from cssl_jax.runs.judging.scoring import Scorer
+from cssl_jax.system import accelerators
 
 log = logging.getLogger(__name__)
 
 _COMPILING_SECONDS = 40
 _PROBING_SECONDS = 3  # For one encoder on one task.
+
+
+def devices() -> None:
+    every = parallel.devices()
+    log.info("Devices: %d × %s.", len(every), every[0].device_kind)
+    if warning := accelerators.unused_gpu():
+        log.warning("%s", warning)
 
 
 def announce(scorer: Scorer, plan: Plan, tasks: Sequence[Task], first: int, run_step: int) -> None:

@@ -57,7 +57,9 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
             f"The hosts cannot be joined: {str(error).splitlines()[0]}\n"
             "Give host 0's address as --coordinator=HOST:PORT."
         ) from error
-    if jax.default_backend() == "cpu":  # Code from that cache hangs in the CPU's collectives.
+    # Code from that cache hangs in the CPU's collectives. GPUs share out their autotuning, and
+    # would wait for ever for a host that found its code there.
+    if jax.default_backend() != "tpu":
         jax.config.update("jax_enable_compilation_cache", False)
 
 

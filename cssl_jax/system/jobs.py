@@ -1,7 +1,6 @@
 """Runs commands side by side, each on its own share of the GPUs or cores."""
 
 import os
-import shutil
 import subprocess
 import time
 from collections.abc import Generator, Sequence
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cssl_jax.errors import UserError
+from cssl_jax.system import accelerators
 
 _MOST_ON_CPU = 8  # Each run takes a few GB.
 
@@ -22,7 +22,7 @@ class Share(NamedTuple):
 
 def shares(jobs: int | None, runs: int) -> list[Share]:
     """By default one for each GPU, or without any for each core."""
-    gpus = _gpus()
+    gpus = accelerators.gpus()
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     has_tpu = any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
     most = len(gpus) or (1 if has_tpu else len(cores) or os.cpu_count() or 1)
@@ -34,17 +34,6 @@ def shares(jobs: int | None, runs: int) -> list[Share]:
     each = len(gpus) // count  # Alike, so that a batch that suits one run suits all.
     own_cores = np.array_split(cores if len(cores) >= count else [], count)
     return [Share(gpus[i * each : (i + 1) * each], own.tolist()) for i, own in enumerate(own_cores)]
-
-
-def _gpus() -> list[str]:
-    """Without JAX, which would take their memory."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
-        return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [each for each in visible.split(",") if each not in ("", "-1")]
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    return [] if answer.returncode else answer.stdout.split()
 
 
 def run(

@@ -56,6 +56,7 @@ def _lease(directory: Path) -> Iterator[None]:
     holder = secrets.token_hex(8).encode()
 
     def read() -> bytes | None:
+        paths.refresh(file)
         with contextlib.suppress(FileNotFoundError):
             return file.read_bytes()
         return None

@@ -7,6 +7,7 @@ from typing import Any, cast
 from etils import epath
 
 from cssl_jax.errors import UserError, printable
+from cssl_jax.system.buckets import BucketPath
 
 # epath would reach a bucket through TensorFlow, where that is installed. Its only switch is this
 # variable, which it reads once, on first use. The user's environment is then put back.
@@ -21,9 +22,9 @@ def is_remote(path: str | os.PathLike) -> bool:
 
 
 def locate(path: str | os.PathLike) -> Path:
-    """What a user's text names: a `pathlib.Path`, or for `gs://` an `epath.Path`."""
+    """What a user's text names: a `pathlib.Path`, or for `gs://` a `BucketPath`."""
     if is_remote(path):
-        return cast(Path, epath.Path(path))
+        return cast(Path, BucketPath(path))
     if "://" in os.fspath(path):
         raise UserError(
             f"{printable(path)} cannot be opened. Give a local path, or one that starts gs://."
@@ -33,6 +34,12 @@ def locate(path: str | os.PathLike) -> Path:
 
 def absolute(path: str | os.PathLike) -> Path:
     return locate(path) if is_remote(path) else locate(path).resolve()
+
+
+def refresh(path: Path) -> None:
+    """Before reading what another process may have written since this one last looked."""
+    if isinstance(path, BucketPath):
+        path.refresh()
 
 
 def size_and_time(path: Path) -> tuple[int, int]:

@@ -1,16 +1,15 @@
 """Files that are written whole or not at all, and that carry a format version."""
 
 import contextlib
+import io
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
 import google_crc32c
-from etils import epath
 
 from cssl_jax.errors import UserError, printable
 from cssl_jax.system import formats, paths
@@ -21,21 +20,15 @@ class DamagedError(UserError):
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    if paths.is_remote(path):  # An object appears only when its upload is complete.
-        path.write_bytes(content)
-        return
     with writing(path) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """For a file that is too large to hold in memory."""
-    if paths.is_remote(path):  # Closing an upload would publish it, even after an error.
-        with tempfile.NamedTemporaryFile() as local:
-            yield local
-            local.flush()
-            epath.Path(local.name).copy(path, overwrite=True)
+    if paths.is_remote(path):  # In one call: closing an upload publishes it, even after an error.
+        yield (whole := io.BytesIO())
+        path.write_bytes(whole.getvalue())
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:200]}.partial")
@@ -63,9 +56,12 @@ def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
 
 def checksum(file: Path) -> int | None:
     total = 0
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            total = google_crc32c.extend(total, block)
+    with contextlib.suppress(FileNotFoundError):
+        if paths.is_remote(file):  # In one call, which can be tried again.
+            return google_crc32c.value(file.read_bytes())
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 24):
+                total = google_crc32c.extend(total, block)
         return total
     return None
 
@@ -79,7 +75,7 @@ def remove(path: Path) -> None:
     if not path.is_dir():
         path.unlink(missing_ok=True)
     elif paths.is_remote(path):
-        cast(Any, path).rmtree()
+        cast(Any, path).rmtree(missing_ok=True)  # A try that failed may have got through.
     else:
         shutil.rmtree(doomed := path.with_name(".removed"), ignore_errors=True)
         shutil.rmtree(path.rename(doomed))

@@ -16,7 +16,7 @@ from cssl_jax.errors import UserError
 from cssl_jax.fields import BelowOne, Count, Fraction, Natural, Plural, Range
 from cssl_jax.models import Model
 from cssl_jax.ops import parallel
-from cssl_jax.system import signals
+from cssl_jax.system import accelerators, signals
 from cssl_jax.training.checkpoints import Checkpoints, Position
 from cssl_jax.training.monitor import DivergenceCheck, Monitor
 from cssl_jax.training.state import TrainState
@@ -54,7 +54,7 @@ class TrainSettings:
     def applied_precision(self) -> Literal["float32", "bfloat16"]:
         if self.precision != "auto":
             return self.precision
-        return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        return "bfloat16" if accelerators.has_bfloat16() else "float32"
 
     def length(self, images: int, single_pass: bool = False, tasks: int = 1) -> int:
         """The steps of a task, or of several that are trained as one."""

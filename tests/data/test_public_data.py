@@ -3,18 +3,22 @@
 import functools
 import hashlib
 import http.server
+import json
 import os
 import pickle
+import resource
 import subprocess
 import sys
 import tarfile
 import threading
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
 from cssl_jax.data.dataset import DataSettings
 from cssl_jax.data.sources import readers
@@ -196,3 +200,25 @@ def test_tfds_downloads_prepares_and_reads_after_a_failure(served, monkeypatch):
     served.unlink()
     for path in "", os.environ["TFDS_DATA_DIR"]:
         assert contents(readers.load(DataSettings("cifar100", path, download=False))) == expected()
+
+    assert_more_shards_than_open_files_are_read(Path(os.environ["TFDS_DATA_DIR"]))
+
+
+def assert_more_shards_than_open_files_are_read(home):
+    [file] = home.rglob("*-train.array_record-*")
+    for i, record in enumerate(ArrayRecordReader(str(file)).read_all()):
+        writer = ArrayRecordWriter(f"{str(file)[:-14]}{i:05}-of-00200", "group_size:1")
+        writer.write(record)
+        writer.close()
+    info = json.loads(file.with_name("dataset_info.json").read_text())
+    next(split for split in info["splits"] if split["name"] == "train")["shardLengths"] = [
+        "1"
+    ] * 200
+    file.with_name("dataset_info.json").write_text(json.dumps(info))
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    already = len([*Path("/proc/self/fd").iterdir()])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (already + max(already // 2, 100), usual[1]))
+    try:
+        assert contents(readers.load(DataSettings("cifar100", download=False))) == expected()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)

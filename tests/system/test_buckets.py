@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import queue
 import tarfile
 import threading
@@ -17,7 +18,9 @@ from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
 from tiny import OFTEN, interrupt
 
-from cssl_jax.system import locks, paths
+from cssl_jax.errors import UserError
+from cssl_jax.system import buckets, locks, paths
+from cssl_jax.training.checkpoints import Checkpoints, CheckpointSettings, Position
 from cssl_jax.training.monitor import Monitor
 
 
@@ -142,3 +145,58 @@ def test_a_lock_that_may_not_be_opened_is_not_taken_for_a_disk_without_locks(tmp
     monkeypatch.setattr(locks.os, "open", forbidden)
     with pytest.raises(PermissionError), locks.lock(tmp_path):
         pass
+
+
+class HttpError(Exception):
+    """Like gcsfs's, it is no `OSError`."""
+
+
+@pytest.mark.slow
+def test_a_fault_at_any_call_loses_no_checkpoint(bucket, monkeypatch):
+    """One fault passes unnoticed. A lasting one stops the run, which can go on afterwards."""
+    monkeypatch.setattr(buckets, "PAUSES", (0,))
+    folder, settings = paths.locate("gs://b/run/checkpoints"), CheckpointSettings(keep=2)
+    calls, failing = itertools.count(), range(0)
+
+    def unreliable(call):
+        def made(*arguments, **named):
+            if next(calls) in failing:
+                raise (OSError if call.__name__ == "info" else HttpError)("503")
+            return call(*arguments, **named)
+
+        return made
+
+    def go_on():
+        with Checkpoints(folder, settings) as store:
+            step = int(store.read(at)["step"]) + 1 if (at := store.latest()) else 1
+            store.save({"step": step}, Position(0, step, False))
+            store.wait()
+        return step
+
+    assert [go_on(), go_on()] == [1, 2]
+    files, folders = dict(bucket.store), list(bucket.pseudo_dirs)
+    for name in "info", "ls", "_open", "rm":
+        monkeypatch.setattr(bucket, name, unreliable(getattr(bucket, name)))
+    assert go_on() == 3
+    for first, length in itertools.product(range(next(calls)), [1, 10**6]):
+        bucket.store, bucket.pseudo_dirs = dict(files), list(folders)
+        calls, failing = itertools.count(), range(first, first + length)
+        try:
+            assert go_on() == 3
+        except (OSError, UserError):
+            assert length > 1
+        failing = range(0)
+        assert not [name for name in bucket.store if "set-aside" in name]
+        assert all(name in bucket.store for name in files if "/checkpoints/2/" in name)
+        assert Checkpoints(folder, settings).latest().run_step >= 2
+
+
+def test_a_lease_is_never_read_from_old_listings(bucket, monkeypatch):
+    calls = []
+    monkeypatch.setattr(bucket, "invalidate_cache", lambda *_: calls.append("forget"))
+    monkeypatch.setattr(
+        buckets.BucketPath, "read_bytes", lambda path: calls.append("read") or bucket.cat(str(path))
+    )
+    with locks.lock(paths.locate("gs://b/run")):
+        pass
+    assert "read" in calls and "read read" not in " ".join(calls) and calls[0] == "forget"

@@ -1,8 +1,10 @@
 """Reads data sets that TFDS has prepared as ArrayRecords. This needs no TensorFlow."""
 
+import functools
 import json
+import resource
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +34,14 @@ def find(name: str, root: Path) -> Path | None:
 def read(folders: Sequence[Path], settings: DataSettings, domains: Sequence[str] = ()) -> Dataset:
     """One prepared data set, or one for each of the `domains`."""
     import tensorflow_datasets as tfds  # Slow to import.
+    from array_record.python.array_record_data_source import ArrayRecordDataSource
 
+    # ImageNet has 1,088 shards, and a process may usually open 1,024 files.
+    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
+    opened = functools.lru_cache(most)(ArrayRecordDataSource)
     raw = {"image": tfds.decode.SkipDecoding()}
     builders = [tfds.builder_from_directory(folder) for folder in folders]
-    splits = [_Split(each, name, raw) for each in builders for name in _split_names(each)]
+    splits = [_Split(each, name, raw, opened) for each in builders for name in _split_names(each)]
     labels = [cache.remember(split.key, split.labels, settings) for split in splits]
     split_of = np.repeat(np.arange(len(splits)), [len(each) for each in labels])
     index_in_split = np.concatenate([np.arange(len(each)) for each in labels])
@@ -66,24 +72,35 @@ def _split_names(builder: Any) -> tuple[str, str]:
 
 
 class _Split:
-    def __init__(self, builder: Any, split: str, decoders: dict[str, Any]) -> None:
+    def __init__(
+        self, builder: Any, split: str, decoders: dict[str, Any], opened: Callable
+    ) -> None:
         self.name = f"{builder.info.full_name} {split}"
         info_file = paths.absolute(builder.data_dir) / "dataset_info.json"
         self.key = digest([split, str(info_file), str(paths.size_and_time(info_file))])
-        self._records = builder.as_data_source(split, decoders=decoders)
+        self._parse = functools.partial(
+            builder.info.features.deserialize_example_np, decoders=decoders
+        )
+        self._shards, self._opened = builder.info.splits[split].file_instructions, opened
+        self._starts = np.cumsum([0, *(shard.take for shard in self._shards)])
         self._lock = threading.Lock()  # One reader is not safe across threads.
 
     def labels(self) -> np.ndarray:
-        indices = range(len(self._records))
-        chunks = (self._records.__getitems__(indices[i : i + 1024]) for i in indices[::1024])
-        labels = np.array([record["label"] for chunk in chunks for record in chunk], np.int32)
+        chunks = (
+            self._opened(shard).__getitems__(range(shard.take)[start : start + 1024])
+            for shard in self._shards
+            for start in range(0, shard.take, 1024)
+        )
+        labels = np.array([self._parse(each)["label"] for c in chunks for each in c], np.int32)
         if labels.min() < 0:
             raise UserError(f"TFDS's {self.name} has no labels. Choose another data set.")
         return labels
 
     def read(self, index: int, size: Frame) -> Canvas:
+        shard = np.searchsorted(self._starts, index, "right") - 1
         with self._lock:
-            content = self._records[index]["image"]
+            record = self._opened(self._shards[shard])[index - self._starts[shard]]
+            content = self._parse(record)["image"]
         return decode(
             content, size, f"{index} of TFDS's {self.name}", Reading(is_first_release=True)
         )
