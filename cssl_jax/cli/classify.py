@@ -1,6 +1,7 @@
 """`cssl-jax classify`."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import scipy.stats
@@ -19,6 +20,7 @@ from cssl_jax.system import paths
 
 MAX_EXAMPLES = 100_000
 _DOUBTFUL = 5  # Shown beside a file of them all.
+_ENOUGH = "two examples that are not copies or of one group"
 _REMEDY = (
     "Give a folder with a subfolder for each of two or more classes, or a CSV manifest with the "
     "columns path and label."
@@ -29,6 +31,7 @@ def classify(run: str, images: str, examples: str, out: str | None, task: int | 
     """Writes each image's label and confidence to `out`, and returns what to tell."""
     stored, notes = choose(run, task), list[str]()
     plan, target = stored.run.plan, out and check_out(out, ".csv", inputs=[images, examples])
+    notes += _check_place(target, images, examples) if target else []
     files = loose_images.find(paths.locate(images), plan.data, notes)
     dataset = _examples(examples, plan.data, notes)
     embedder = Embedder.of(stored).with_data(
@@ -55,6 +58,20 @@ def classify(run: str, images: str, examples: str, out: str | None, task: int | 
     elif len(rows) < len(files):
         lines += ["", f"For all {len(files):,}, pass --out=FILE.csv."]
     return "\n".join(lines)
+
+
+def _check_place(out: Path, images: str, examples: str) -> list[str]:
+    """A table among images is read as their labels."""
+    folders = paths.absolute(out).parents
+    if paths.absolute(examples) not in folders and paths.absolute(images) not in folders:
+        return []
+    is_theirs = out.exists() and not out.read_bytes().startswith(b"path,label,confidence\r\n")
+    if is_theirs or paths.absolute(examples) in folders:
+        raise UserError(
+            f"--out is {printable(out)}, among the images, where it would take the place of their "
+            "own labels. Choose an --out outside their folder."
+        )
+    return [f"{out} is among the images. Move it before you train, or it may pass for true labels."]
 
 
 def _examples(path: str, data: DataSettings, notes: list[str]) -> Dataset:
@@ -87,11 +104,13 @@ def _estimate(found: labelling.Labelling, dataset: Dataset) -> list[str]:
     examples = f"{len(dataset.labels):,} examples of {len(classes):,} classes ({some(classes)})"
     first = f"The labels come from the {found.method} on {examples}."
     if not len(hits := found.hits[found.method]):
-        return [first, "Its accuracy is not known. For an estimate, give each class two examples."]
+        return [first, f"Its accuracy is not known. For an estimate, give each class {_ENOUGH}."]
+    untested = [dataset.classes[label] for label in found.untested]
     low, high = scipy.stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
     [other] = found.hits.keys() - {found.method}
     return [
         first,
         f"Cross-validated on {len(hits):,} of them, its accuracy is {hits.mean():.1%} (95% "
         f"interval {low:.0%} to {high:.0%}). The {other} has {found.hits[other].mean():.1%}.",
+        *([f"That leaves out {some(untested)}. A class needs {_ENOUGH}."] if untested else []),
     ]

@@ -32,7 +32,7 @@ def search(run: str, index: str, images: str, top: int, out: str | None) -> str:
     top, is_sheet = min(top, file.shape[0]), bool(target and target.suffix == ".html")
     _check_size(len(queries) * top, is_sheet)
     maker = makers.find(current.run, file)
-    notes += _about(maker, current, file)
+    notes += _about(maker, current, file) + makers.range_note(current.run, maker)
     if not target and len(queries) > (shown := max(1, SHOWN_ROWS // top)):
         notes.append(f"These are the first {shown} of {len(queries):,} queries. --out takes all.")
         queries = queries[:shown]

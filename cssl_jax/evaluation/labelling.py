@@ -21,6 +21,7 @@ class Labelling(NamedTuple):
     confidences: np.ndarray
     method: str
     hits: dict[str, np.ndarray]  # For each method, whether each held-out example got its label.
+    untested: np.ndarray  # The classes of which none was held out.
 
 
 def label(
@@ -42,7 +43,8 @@ def label(
             found, _ = _predict(method, examples[~held], labels[~held], examples[held])
             hits[name] = np.append(hits[name], found == labels[held])
     best = max(methods, key=lambda name: hits[name].sum())
-    return Labelling(*_predict(methods[best], examples, labels, images), best, hits)
+    untested = np.setdiff1d(labels, labels[folds >= 0])
+    return Labelling(*_predict(methods[best], examples, labels, images), best, hits, untested)
 
 
 def _folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:

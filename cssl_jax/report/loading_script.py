@@ -12,18 +12,23 @@ _IMPORTS = """\
 import numpy as np
 from contextlib import suppress
 from io import BytesIO
+from os.path import exists
 from pathlib import Path
 from PIL import Image, ImageCms, ImageOps
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torchvision import transforms""".splitlines()
+from torchvision import transforms
+from warnings import warn""".splitlines()
 _LOAD = """
 def weights():  # Beside this file, or failing that where they were first written.
     beside, first = Path(globals().get('__file__', '')).parent / {name!a}, Path({written!a})
-    if not (beside.exists() and first.exists()):
-        return first if first.exists() else beside
-    is_own = (safe_open(beside, 'pt').metadata() or {{}}).get('fingerprint') == {fingerprint!a}
-    return beside if is_own else first
+    found = [file for file in (beside, first) if exists(file)]
+    for file in found:
+        if (safe_open(file, 'pt').metadata() or {{}}).get('fingerprint') == {fingerprint!a}:
+            return file
+    if found:
+        warn(f'{{found[-1]}} is another encoder than these lines were printed for.')
+    return found[-1] if found else beside
 
 model.load_state_dict(load_file(weights()), strict=True)
 model.eval()

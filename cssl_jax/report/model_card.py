@@ -48,7 +48,8 @@ def _scores(stored: StoredEncoder) -> Iterator[tuple[str, str, str, str]]:
         lines, settings = [entry["untrained"], *entry["accuracy"]], entry["settings"]
         if row >= len(lines) or settings["method"] in ("attention", "head"):
             continue
-        probe = captions.probe(settings) if name == settings["method"] else name
+        is_plain = name == settings["method"] or ("tasks" in entry and "," not in name)
+        probe = captions.probe(settings) if is_plain else name
         tasks = entry.get("tasks", run.tasks)
         for task, start, own in zip(tasks, lines[0], lines[row], strict=True):
             if own is not None:

@@ -107,3 +107,18 @@ def test_examples_without_two_classes_are_refused(run, photos, refused, tmp_path
         tmp_path / "empty": "Pass --examples=DIR",
     }.items():
         assert words in refused("classify", run, photos, f"--examples={known}")
+
+
+def test_true_labels_are_not_replaced_and_untested_classes_are_named(
+    run, photos, command, refused, tmp_path
+):
+    known = examples(photos, tmp_path / "known", 2, "ab")
+    (known / "b/1.png").unlink()
+    images = shutil.copytree(photos / "test/class0", tmp_path / "images")
+    (images / "mine.csv").write_text("path,label\n0.png,a\n")
+    flags = "classify", run, images, f"--examples={known}"
+    for out in known / "labels.csv", images / "mine.csv":
+        assert "own labels" in refused(*flags, f"--out={out}")
+    for _ in range(2):
+        text = command(*flags, f"--out={images / 'new.csv'}")
+        assert "Move it before you train" in text and "That leaves out b." in text

@@ -116,6 +116,7 @@ def test_an_index_with_adapters_is_searched_with_them(embed, photos, command):
     write_run(Path("glad"), photos, methods="simmim,glad")
     embed("glad", "images", "index.npz", "--adapters")
     assert "newer" not in assert_each_finds_itself(command, "glad", "index.npz")
+    assert "and --adapters" in command("embed", "glad", "index.npz", "--out=new.npz", status=2)
 
 
 def test_files_that_the_run_did_not_make_are_refused(embed, refused):
@@ -160,6 +161,8 @@ def test_a_file_of_the_first_release_is_tested_on_its_images(here, command, refu
     shutil.rmtree("photos")
     assert "on trust" in command("search", run, old, query, "--out=found.csv")
     assert rows_of("found.csv")[0] == first
+    command("embed", run, old, "--task=0", "--out=again.npz")
+    assert "on trust" in command("search", run, "again.npz", query)
 
 
 def test_an_update_computes_only_what_has_changed(embed):
@@ -189,11 +192,20 @@ def test_appending_keeps_the_rows_whose_images_are_gone(embed, refused):
     Path("later").rename("images")
     before = Path("index.npz").read_bytes()
     assert "--append" in refused("embed", "mapped", "images", "--out=index.npz", "--update")
+    assert "--append" in refused("embed", "trained", "images", "--out=index.npz", "--update")
     assert "was not made" in refused("embed", "trained", "images", "--out=index.npz", "--append")
+    for i in 0, 1:
+        picture(20 + i).save(f"images/{i}.png")
+    assert "would be lost" in refused("embed", "mapped", "images", "--out=index.npz", "--append")
+    for i in 0, 1:
+        Path(f"images/{i}.png").unlink()
     assert Path("index.npz").read_bytes() == before
     for _ in range(2):
         embed("mapped", "images", "index.npz", "--append")
         assert_same("index.npz", "fresh.npz")
+    digest = bytes.fromhex(tiny.sha256(Path("images/6.png")))
+    assert zipfile.ZipFile("index.npz").read("paths.npy").endswith(digest[:8])
+    assert "2 are images" in embed("mapped", Path("images").absolute(), "index.npz", "--append")
 
 
 def test_a_stopped_command_is_resumed(embed, command, monkeypatch):
@@ -219,7 +231,8 @@ def test_deep_images_keep_the_range_of_their_index(embed, command):
     command("search", "mapped", "index.npz", "images/6.png", "--out=found.csv")
     assert float(rows_of("found.csv")[0]["similarity"]) > 0.99999
     deep(7, 1023)
-    assert "Computed 1 row," in embed("mapped", "images", "index.npz", "--update")
+    text = embed("mapped", "images", "index.npz", "--update")
+    assert "Computed 1 row," in text and "4095 white. Values beyond are cut off" in text
     embed("mapped", "images", "fresh.npz")
     assert_same("index.npz", "fresh.npz")
 

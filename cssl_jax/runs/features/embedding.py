@@ -63,6 +63,7 @@ class Embedder:
     model: Model
     data: DataSettings
     task: int | None
+    is_presumed: bool = False  # As the maker of a file that could not be tested.
 
     @classmethod
     def of(cls, stored: StoredEncoder, adapters: bool = False) -> Self:

@@ -53,6 +53,9 @@ class FeatureFile:
                 yield np.frombuffer(stream.read(size * row), dtype).reshape(size, *shape[1:])
             stream.read()  # The zip's checksum is tested at the end.
 
+    def names(self) -> list[str]:
+        return [name for block in self.blocks("paths") for name in block.tolist()]
+
     def paths_at(self, rows: np.ndarray) -> dict[int, str]:
         found, wanted = dict[int, str](), np.unique(rows)
         for i, block in enumerate(self.blocks("paths")):

@@ -22,10 +22,10 @@ UNKNOWN = 0  # In place of a checksum: such a row is never reused.
 def checksum(file: Path | Packed) -> int:
     with contextlib.suppress(OSError, ValueError, UserError):  # Decoding names the fault.
         if isinstance(file, Packed):
-            return int.from_bytes(hashlib.sha256(file.content()).digest()[:8])
+            return int.from_bytes(hashlib.sha256(file.content()).digest()[:8], "little")
         if file.is_file():
             with file.open("rb") as stream:
-                return int.from_bytes(hashlib.file_digest(stream, "sha256").digest()[:8])
+                return int.from_bytes(hashlib.file_digest(stream, "sha256").digest()[:8], "little")
     return UNKNOWN
 
 

@@ -1,5 +1,6 @@
 """The encoder that made a file of features, and carrying its rows to another."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 
@@ -24,7 +25,13 @@ def find(run: Run, file: FeatureFile) -> Embedder:
     if fingerprint := file.record.get("fingerprint"):
         found = next((each for each in candidates if each.fingerprint == fingerprint), None)
     else:
-        found = next((each for each in candidates if _may_have_made(each, file)), None)
+        found = next(filter(None, (_tested(each, file) for each in candidates)), None)
+    if not found and not fingerprint:
+        raise UserError(
+            f"{printable(file.path)} has no fingerprint, and no encoder of {printable(run.path)} "
+            "gives its first images their stored rows. It was not made by this run, or those "
+            "images have changed.\nGive the run that made it, or embed the images again."
+        )
     if not found:
         raise UserError(
             f"{printable(file.path)} was not made by any encoder that {printable(run.path)} has, "
@@ -33,6 +40,16 @@ def find(run: Run, file: FeatureFile) -> Embedder:
             "the images again."
         )
     return found
+
+
+def range_note(run: Run, embedder: Embedder) -> list[str]:
+    """If it has a file's range of pixels, which was estimated from that file's images alone."""
+    if (ends := embedder.data.pixel_range) == run.plan.data.pixel_range or not ends:
+        return []
+    return [
+        f"As for the stored images, in those of more than 8 bits {ends[0]:g} is black and "
+        f"{ends[1]:g} white. Values beyond are cut off, unless you embed all of them anew."
+    ]
 
 
 def carrier(old: Embedder, new: Embedder) -> Callable[[np.ndarray], np.ndarray] | None:
@@ -71,25 +88,24 @@ def _candidates(run: Run, file: FeatureFile) -> Iterator[Embedder]:
             yield Embedder(model, run.plan.data, own).with_data(**reading)
 
 
-def _may_have_made(embedder: Embedder, file: FeatureFile) -> bool:
-    """For a file of the first release: whether any of its first images still gets its row."""
-    record = embedder.as_stored()
-    if any(
-        not np.array_equal(value, file.record.get("preprocessing", {}).get(key))
-        for key, value in record["preprocessing"].items()
-    ):
-        return False
+def _tested(embedder: Embedder, file: FeatureFile) -> Embedder | None:
+    """For a file of the first release: if any of its first images still gets its row."""
+    own, theirs = embedder.as_stored()["preprocessing"], file.record.get("preprocessing", {})
+    if not all(np.array_equal(own[key], theirs.get(key)) for key in own):
+        return None
     names, stored = (next(file.blocks(name))[:_TRIED] for name in ("paths", "features"))
     survey = Survey(images := names.tolist())
     for places, rows, _ in embedder.batches(images, range(len(images)), survey):
-        return bool((abs(rows - stored[places]).max(axis=1) < 1e-3 * abs(stored).max()).any())
-    if embedder.task == file.record.get("task"):
-        log.warning(
-            "%s has no fingerprint, and its first images are gone, so it is taken on trust that "
-            "this run made it.",
-            file.path,
-        )
-    return embedder.task == file.record.get("task")
+        errors = abs(rows - stored[places]).max(axis=1)
+        return embedder if errors.min() < 1e-3 * abs(stored).max() else None
+    if embedder.task != file.record.get("task"):
+        return None
+    log.warning(
+        "%s has no fingerprint, and its first images are not found from this directory, so it is "
+        "taken on trust that this run made it.",
+        file.path,
+    )
+    return dataclasses.replace(embedder, is_presumed=True)
 
 
 def _below_map(model: Model) -> Model:
