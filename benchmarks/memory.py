@@ -19,7 +19,7 @@ from cssl_jax import load_config
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan, resolve
 from cssl_jax.errors import UserError
-from cssl_jax.ops import parallel
+from cssl_jax.training import memory
 
 RECIPES = (
     *(
@@ -46,35 +46,17 @@ def analyse(plan: Plan, count: int) -> Any:
     if size % count:
         raise UserError(f"train.batch_size is {size}, which {count} devices cannot share evenly.")
     classes = np.arange(2 * CLASSES_PER_TASK).reshape(2, -1).tolist()
-    state = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
-        train_step.state_like(classes, ended=False),
-    )
-    shares = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((count, size // count, *x.shape[1:]), x.dtype),
-        train_step.views.batch_like(),
-    )
-    # As in TrainStep.step, whose wrapper takes only real arrays.
-    step = jax.pmap(
-        lambda state, batch: train_step.apply(state, train_step.augment(state, batch)),
-        parallel.AXIS,
-        in_axes=(None, 0),
-        out_axes=None,
-        devices=devices,
-        donate_argnums=0,
-    )
-    return step.lower(state, shares).compile().memory_analysis()
+    state = train_step.state_like(classes, ended=False)
+    return memory.analyse(train_step, state, size // count, devices)
 
 
 def row(name: str, overrides: Mapping[str, str], count: int) -> str:
     config = load_config(name)
     keys.override(config, overrides)
     plan = resolve(config)
-    memory = analyse(plan, count)
-    arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
-    # The new state takes the place of the old one, and is counted once.
-    total = arguments + temporaries + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    sizes = (f"{size / 2**30:.2f}" for size in (arguments, temporaries, total))
+    figures = analyse(plan, count)
+    parts = figures.argument_size_in_bytes, figures.temp_size_in_bytes, memory.total(figures)
+    sizes = (f"{size / 2**30:.2f}" for size in parts)
     return _line(f"`{name}`", plan.encoder.name, count, plan.train.batch_size // count, *sizes)
 
 

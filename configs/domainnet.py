@@ -13,7 +13,7 @@ from cssl_jax.config import recipes
 
 def get_config(methods: str = "moco,augneg") -> ConfigDict:
     config = recipes.augneg_paper(methods, "domainnet")
-    config.data.update(name="domainnet", image_size=224, cache_gb=50.0, workers=16)
+    config.data.update(name="domainnet", image_size=224, cache_gb=150.0, workers=16)
     config.scenario.kind = "domain"
     config.scenario.domains = ("real", "quickdraw", "painting", "sketch", "infograph", "clipart")
     config.encoder.name = "resnet18"

@@ -7,7 +7,7 @@ import re
 import shlex
 import traceback
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 ANEW = (
@@ -93,18 +93,20 @@ def blaming(file: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explaining_memory() -> Iterator[None]:
-    """Turns a lack of memory, on the host or on a device, into advice."""
+def explaining_memory(advice: Callable[[], str | None] = lambda: None) -> Iterator[None]:
+    """Turns a lack of memory, on the host or on a device, into `advice()` or the keys to lower."""
     try:
         yield
     except (MemoryError, RuntimeError, ValueError) as error:
         if not isinstance(error, MemoryError) and xla_status(error) != "RESOURCE_EXHAUSTED":
             raise
+        remedy = advice() or (
+            "Lower train.batch_size or data.image_size, or any objective.queue_size or "
+            "strategy.reservoir_size, or use more devices or train.micro_batches. If it happened "
+            "while scoring, lower evaluation.batch_size or evaluation.finetune.batch_size."
+        )
         raise UserError(
-            f"There is not enough memory ({first_line(error)}).\nLower train.batch_size or "
-            "data.image_size, or any objective.queue_size or strategy.reservoir_size, or use more "
-            "devices or train.rematerialize=True. If it happened while scoring, lower "
-            f"evaluation.batch_size or evaluation.finetune.batch_size.\n{ANEW}"
+            f"There is not enough memory ({first_line(error)}).\n{remedy}\n{ANEW}"
         ) from error
 
 

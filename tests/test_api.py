@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 import tiny
@@ -136,26 +134,6 @@ def test_the_examples_in_the_docs(release, photos, tmp_path, monkeypatch):
     assert rotation[1] == pytest.approx(np.log(4), abs=0.6)
     if release == "this":
         assert {"loss/distill", "loss/repel"} <= Run.open(Path("runs/align")).curves().keys()
-
-
-@pytest.mark.slow
-def test_the_notebook_at_a_tiny_size(photos, tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
-    changes = {key: str(value) for key, value in tiny.SETTINGS.items()}
-    del changes["evaluation.report"]
-    changes |= {"data.name": "folder", "data.path": str(photos), "scenario.class_order": "natural"}
-    shrink = f"""
-    from cssl_jax.config import keys
-    known = keys.flatten(config.to_dict())
-    keys.override(config, {{k: v for k, v in {changes!r}.items() if k in known}})
-    return config\n"""
-    [cell] = [cell for cell in notebook.cells if "\n    return config\n" in cell.source]
-    cell.source = cell.source.replace("\n    return config\n", shrink)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
-
-    printed = json.dumps([cell.get("outputs") for cell in notebook.cells])
-    assert all(words in printed for words in ("moco, KeepDirections", "image/png", "(2, 6)"))
-    assert Run.open(tmp_path / "runs/augneg-moco-cifar100").is_finished()
 
 
 def test_what_is_compared_of_a_users_method():

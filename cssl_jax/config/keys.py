@@ -16,7 +16,7 @@ from cssl_jax.system import paths
 _FREE = (
     *("data.path", "data.download", "data.cache_dir", "data.cache_gb", "data.workers"),
     *("data.unreadable", "train.log_every_steps", "train.rematerialize", "train.profile_steps"),
-    *("train.fused_attention", "checkpoint.", "evaluation."),
+    *("train.fused_attention", "train.micro_batches", "checkpoint.", "evaluation."),
     *("data.ignore", "data.min_images", "data.new_images", "data.dates"),
 )
 _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")

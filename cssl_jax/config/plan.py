@@ -107,7 +107,8 @@ class Plan:
         objective, own = self.applied_objective, self.own.get("strategy")
         strategy = own if isinstance(own, Strategy) else self._strategy_for(objective)
         views = Views(self.data, self.augment, objective.views)
-        options = self.train.applied_precision == "bfloat16", self.train.protect_start
+        train = self.train
+        options = train.applied_precision == "bfloat16", train.protect_start, train.micro_batches
         return TrainStep(encoder, objective, strategy, self.optimizer, views, *options)
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from cssl_jax.data.shuffling import Purpose, fraction_of_each_class, generator
 from cssl_jax.evaluation import features, five_shot, knn, linear
 from cssl_jax.evaluation.feature_cache import FeatureCache
 from cssl_jax.evaluation.metrics import accuracy, top_k
+from cssl_jax.evaluation.progress import Progress
 from cssl_jax.evaluation.settings import PROBES, EvaluationSettings
 from cssl_jax.models import ADAPTERS, WHITENING, Model
 
@@ -28,15 +29,23 @@ class Evaluator:
     tasks: Sequence[Task]
     seed: int
     cache: FeatureCache
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    micro_batches: int = 1
 
     def score(self, encoder: Model, wanted: Mapping[str, set[int]]) -> Iterator[tuple[str, Scores]]:
-        """Scores the tasks `wanted` by each method, as they get ready. `head` is `with_head`."""
+        """Scores the tasks `wanted` by each method. `head` is `with_head`.
+
+        What trains for each task is given task by task, so that it can be stored at once.
+        """
         if probes := [method for method in wanted if method in PROBES]:
             chosen = sorted(set.union(*(wanted[method] for method in probes)))
-            yield from self._probe(encoder, probes, {i: self.tasks[i] for i in chosen}).items()
-        for method, measure in ("attention", self._attention), ("finetune", self._finetune):
-            if method in wanted:
-                yield method, {i: measure(encoder, self.tasks[i]) for i in sorted(wanted[method])}
+            is_slow = (self.settings.protocol, self.settings.scope) == ("paper", "per_task")
+            for group in [[i] for i in chosen] if is_slow else [chosen]:
+                yield from self._probe(encoder, probes, {i: self.tasks[i] for i in group}).items()
+        if tasks := sorted(wanted.get("attention", ())):
+            yield "attention", {i: self._attention(encoder, self.tasks[i]) for i in tasks}
+        for i in sorted(wanted.get("finetune", ())):
+            yield "finetune", {i: self._finetune(encoder, self.tasks[i])}
 
     def with_head(
         self, model: Model, classes: np.ndarray, task: Task, images: np.ndarray
@@ -59,7 +68,10 @@ class Evaluator:
 
     def _finetune(self, encoder: Model, task: Task) -> Metrics:
         recipe, images = self.settings.finetune, self._labelled(task.labelled)
-        tuned = recipe.train(encoder, self.views.data, self.loader, images, self.seed)
+        encoder = encoder.replace(micro_batches=self.micro_batches)
+        tuned = recipe.train(
+            encoder, self.views.data, self.loader, images, self.seed, self.progress
+        )
         return self.with_head(tuned, np.unique(self.loader.dataset.labels[images]), task, task.test)
 
     def _probe(
@@ -93,8 +105,10 @@ class Evaluator:
         if method == "five_shot":
             return five_shot.classify(stored, labels, unseen)
         if settings.protocol == "paper":
-            probe = settings.paper
-            return probe.classify(encoder, self.views, self.loader, train, unseen, self.seed)
+            encoder = encoder.replace(micro_batches=self.micro_batches)
+            return settings.paper.classify(
+                encoder, self.views, self.loader, train, unseen, self.seed, self.progress
+            )
         return linear.classify(stored, labels, unseen, encoder.is_whitened)
 
     def _labelled(self, images: np.ndarray) -> np.ndarray:

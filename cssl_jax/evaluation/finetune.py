@@ -7,13 +7,14 @@ import flax.linen as nn
 import numpy as np
 
 from cssl_jax.data import DataSettings, Loader, Views, crop_and_flip
+from cssl_jax.data.loader import steps_per_epoch
+from cssl_jax.evaluation.progress import Progress
 from cssl_jax.fields import BelowOne, Count, Fraction, NonNegative, Plural, Positive, Probability
 from cssl_jax.models import Model
 from cssl_jax.objectives.supervised import Supervised
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy
-from cssl_jax.training.loop import Trainer, TrainSettings
-from cssl_jax.training.monitor import Monitor
+from cssl_jax.training.loop import TrainSettings
 from cssl_jax.training.optimizers import Optimizer
 from cssl_jax.training.step import TrainStep
 
@@ -35,16 +36,26 @@ class FineTuning:
     flip_probability: Probability = 0.5
 
     def train(
-        self, encoder: Model, data: DataSettings, loader: Loader, images: np.ndarray, seed: int
+        self,
+        encoder: Model,
+        data: DataSettings,
+        loader: Loader,
+        images: np.ndarray,
+        seed: int,
+        progress: Progress,
     ) -> Model:
         """The tuned copy of the encoder, and its head over the classes of `images`."""
-        train_step = _train_step(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
+        step = _train_step(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
         settings = TrainSettings(self.epochs, self.batch_size)
-        with Monitor(0, settings.length(len(images))) as monitor:
-            monitor.describe("Fine-tuning a copy")
-            trainer = Trainer(train_step, settings, loader, monitor, rate_key="evaluation.finetune")
-            state = trainer.begin(train_step.init(seed, encoder.only("encoder")), 0, images)
-            return trainer.train(state, images).model
+        state = step.init(seed, encoder.only("encoder"))
+        state = state.replace(model=state.model.replace(micro_batches=encoder.micro_batches))
+        lengths = settings.length(len(images)), steps_per_epoch(len(images), self.batch_size)
+        state = step.begin_task(state, 0, *lengths, loader.dataset.classes_of(images))
+        return progress.train(
+            *(step, state, loader, images, self, settings),
+            section="evaluation.finetune",
+            activity="Fine-tuning a copy",
+        )
 
 
 @functools.lru_cache(maxsize=2)

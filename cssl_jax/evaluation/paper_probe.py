@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +13,17 @@ from jax import Array
 
 from cssl_jax.data import Batch, Views, crop_and_flip
 from cssl_jax.data.loader import Loader, steps_per_epoch
-from cssl_jax.data.shuffling import Purpose
-from cssl_jax.errors import UserError
 from cssl_jax.evaluation.metrics import top_k
+from cssl_jax.evaluation.progress import Progress
 from cssl_jax.fields import Count, Fraction, Positive, Probability
 from cssl_jax.models import MLP, Model
+from cssl_jax.objectives.supervised import Supervised
 from cssl_jax.ops import parallel
-from cssl_jax.system import console
+from cssl_jax.strategies.base import Strategy
+from cssl_jax.training.loop import TrainSettings
+from cssl_jax.training.optimizers import Optimizer
+from cssl_jax.training.state import TrainState
+from cssl_jax.training.step import TrainStep
 
 _MOMENTUM = optax.trace(0.9)
 
@@ -34,7 +38,7 @@ class PaperProbe:
     crop_scale_from: Fraction = 0.08
     flip_probability: Probability = 0.5
 
-    def rate(self, epoch: int) -> float:
+    def rate(self, epoch: Any) -> Any:
         return self.learning_rate / 10 ** sum(10 * epoch >= n * self.epochs for n in (6, 8))
 
     def classify(
@@ -45,42 +49,51 @@ class PaperProbe:
         train: np.ndarray,
         test: np.ndarray,
         seed: int,
+        progress: Progress | None = None,
     ) -> np.ndarray:
         """The top predictions for the features `test`, after learning from the images `train`."""
         classes = np.unique(loader.dataset.labels[train])
-        recipe = crop_and_flip(self.crop_scale_from, self.flip_probability)
-        step = _compiled(Views(views.data, recipe, count=1), tuple(parallel.devices()))
-        head = MLP((encoder.feature_dim, len(classes)))
-        weights = Model().add("head", head, jax.random.key(seed)).params["head"]["0"]
-        velocity = _MOMENTUM.init(weights)
-
+        views = Views(views.data, crop_and_flip(self.crop_scale_from, self.flip_probability), 1)
+        step = _step(self, encoder.modules["encoder"], views, tuple(parallel.devices()))
+        model = encoder.add("head", MLP((encoder.feature_dim, len(classes))), jax.random.key(seed))
         per_epoch = steps_per_epoch(len(train), self.batch_size)
-        steps = range(self.epochs * per_epoch)
-        batches = loader.shuffled(train, self.batch_size, (seed, Purpose.PROBE, 0), steps)
-        encoder = parallel.replicate(encoder)
-        for i, batch in enumerate(console.track(batches, "Linear probe", len(steps))):
-            batch = batch.replace(labels=np.searchsorted(classes, batch.labels))
-            numbers = np.int32(seed), np.int32(i), np.float32(self.rate(i // per_epoch))
-            weights, velocity = step((encoder, weights, velocity, *numbers), batch)
+        numbers = map(np.int32, (seed, 0, 0, self.epochs * per_epoch, per_epoch))
+        velocity = _MOMENTUM.init(model.params["head"]["0"])
+        state = TrainState(model, velocity, classes.astype(np.int32), None, *numbers)
+        model = (progress or Progress()).train(
+            *(step, jax.tree.map(np.array, state), loader, train),  # A copy, since it is donated.
+            *(self, TrainSettings(self.epochs, self.batch_size)),
+            section="evaluation.paper",
+            activity="Linear probe",
+        )
+        head = jax.device_get(model.params["head"]["0"])
+        return top_k(test @ head["kernel"] + head["bias"], classes)
 
-        logits = test @ np.asarray(weights["kernel"]) + np.asarray(weights["bias"])
-        if not np.isfinite(logits).all():
-            raise UserError("The linear probe diverged. Lower evaluation.paper.learning_rate.")
-        return top_k(logits, classes)
+
+@dataclasses.dataclass(frozen=True)
+class _Step(TrainStep):
+    """It trains the head alone. The objective's state is the head's classes."""
+
+    probe: PaperProbe = dataclasses.field(default_factory=PaperProbe)
+
+    def apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
+        model, labels = state.model, jnp.searchsorted(state.objective, batch.labels)
+        [features], head = model.features(batch.views), model.params["head"]["0"]
+
+        def loss(head: Any) -> Array:
+            logits = jnp.dot(features, head["kernel"], precision="highest") + head["bias"]
+            return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+
+        value, gradient = parallel.mean(jax.value_and_grad(loss)(head))
+        direction, velocity = _MOMENTUM.update(gradient, state.opt_state)
+        rate = self.probe.rate(state.step // state.steps_per_epoch)
+        head = optax.tree.add_scale(head, -rate, direction)
+        model = model.replace(params={**model.params, "head": {"0": head}})
+        state = state.replace(model=model, opt_state=velocity, step=state.step + 1)
+        return state, {"loss": value, "the probe's norm": optax.tree.norm(head)}
 
 
 @functools.lru_cache(maxsize=4)
-def _compiled(views: Views, devices: tuple) -> Callable[[Any, Batch], Any]:
-    def step(state: Any, batch: Batch) -> Any:
-        encoder, weights, velocity, seed, index, rate = state
-        batch = views.augment(batch, jax.random.fold_in(jax.random.key(seed), index))
-        features = encoder.features(batch.views)
-
-        def loss(weights: Any) -> Array:
-            logits = jnp.dot(features[0], weights["kernel"], precision="highest") + weights["bias"]
-            return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels))
-
-        direction, velocity = _MOMENTUM.update(parallel.mean(jax.grad(loss)(weights)), velocity)
-        return optax.tree.add_scale(weights, -rate, direction), velocity
-
-    return parallel.across_devices(step)
+def _step(probe: PaperProbe, encoder: nn.Module, views: Views, devices: tuple) -> _Step:
+    """Cached, and with it the compiled step."""
+    return _Step(encoder, Supervised(), Strategy(), Optimizer(), views, probe=probe)

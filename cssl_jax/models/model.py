@@ -9,8 +9,8 @@ from flax import struct
 from flax.core import FrozenDict
 from jax import Array
 
-from cssl_jax.models.heads import Whitening
-from cssl_jax.ops import parallel
+from cssl_jax.models.heads import MAEDecoder, Whitening
+from cssl_jax.ops import micro_batches, parallel
 from cssl_jax.system.formats import WHITENING
 
 ADAPTERS = "adapters"
@@ -34,6 +34,7 @@ class Model(struct.PyTreeNode):
     params: dict[str, Any] = struct.field(default_factory=dict)
     batch_stats: dict[str, Any] = struct.field(default_factory=dict)
     in_bfloat16: bool = struct.field(pytree_node=False, default=False)
+    micro_batches: int = struct.field(pytree_node=False, default=1)
 
     @property
     def feature_dim(self) -> int:
@@ -91,7 +92,8 @@ class Model(struct.PyTreeNode):
 
     def as_stored(self) -> Self:
         """The encoder with any whitening map, as a run's files give it back."""
-        return self.only("encoder", *[WHITENING] * self.is_whitened).replace(in_bfloat16=False)
+        parts = self.only("encoder", *[WHITENING] * self.is_whitened)
+        return parts.replace(in_bfloat16=False, micro_batches=1)
 
     def pulled_back(self, to: Self, fraction: float) -> Self:
         """With the encoder's weights and statistics at `to`'s + fraction · (its own - `to`'s)."""
@@ -116,22 +118,19 @@ class Model(struct.PyTreeNode):
             The output, which for the encoder is [view, image, feature_dim], and the model with
             the running statistics that the pass leaves.
         """
-        variables = self._variables(name)
-        if is_reduced := self.in_bfloat16 and name in _COSTLY:
-            x, options = _to_bfloat16((x, options))
-            variables = _with_values_folded(variables) if "adapters" in variables else variables
-            variables["params"] = _to_bfloat16(variables["params"])
-        measures = train and "adapters" in variables
-        mutable = ["batch_stats", "attention"] if measures else ["batch_stats"]
-        y, changed = self.modules[name].apply(variables, x, train, mutable=mutable, **options)
-        statistics = {**self.batch_stats, name: changed["batch_stats"]}
-        if measures:
-            means = {
-                block: records["attn"]["unadapted_entropy"].mean((0, 1))
-                for block, records in changed["attention"].items()
-            }
-            statistics[ADAPTERS] = parallel.mean(means)
-        return y.astype(float) if is_reduced else y, self.replace(batch_stats=statistics)
+
+        def on_some(chosen: Array) -> tuple[Any, Any]:
+            return self._pass(name, x[:, chosen], train, _of_images(options, chosen))
+
+        is_large = name == "encoder" or isinstance(self.modules[name], MAEDecoder)
+        if is_large and self.micro_batches > 1:
+            (y, entropies), own = micro_batches.run(on_some, x.shape[1], self.micro_batches)
+        else:
+            (y, entropies), own = self._pass(name, x, train, options)
+        statistics = {**self.batch_stats, name: own}
+        if entropies:
+            statistics[ADAPTERS] = parallel.mean(jax.tree.map(lambda a: a.mean((0, 1)), entropies))
+        return y, self.replace(batch_stats=statistics)
 
     def features(self, views: Array) -> Array:
         """What a user gets of views [view, image, height, width, 3]: with any whitening map."""
@@ -154,6 +153,20 @@ class Model(struct.PyTreeNode):
         embeddings, model = model.apply("projector", features, train=train)
         return features, embeddings, model
 
+    def _pass(self, name: str, x: Array, train: bool, options: dict[str, Any]) -> tuple[Any, Any]:
+        """The output with any adapted block's entropies, and the part's running statistics."""
+        variables = self._variables(name)
+        if is_reduced := self.in_bfloat16 and name in _COSTLY:
+            x, options = _to_bfloat16((x, options))
+            variables = _with_values_folded(variables) if "adapters" in variables else variables
+            variables["params"] = _to_bfloat16(variables["params"])
+        measures = train and "adapters" in variables
+        mutable = ["batch_stats", "attention"] if measures else ["batch_stats"]
+        y, changed = self.modules[name].apply(variables, x, train, mutable=mutable, **options)
+        records = changed.get("attention", {})
+        entropies = {block: own["attn"]["unadapted_entropy"] for block, own in records.items()}
+        return (y.astype(float) if is_reduced else y, entropies), changed["batch_stats"]
+
     def _variables(self, name: str) -> dict[str, Any]:
         variables = {"params": self.params[name], "batch_stats": self.batch_stats[name]}
         if name == "encoder" and self.has_adapters:
@@ -166,6 +179,17 @@ class Model(struct.PyTreeNode):
             params={**self.params, name: params},
             batch_stats={**self.batch_stats, name: batch_stats},
         )
+
+
+def _of_images(options: dict[str, Any], chosen: Array) -> dict[str, Any]:
+    """An encoder's or MAE's decoder's options, for some of the images."""
+    cuts = {
+        "replaced": lambda replaced: replaced._replace(where=replaced.where[:, chosen]),
+        "visible": lambda visible: visible[:, chosen],
+        "order": lambda order: order[:, chosen],
+        "kept": lambda kept: kept[..., chosen],
+    }
+    return {k: cuts[k](v) if k in cuts and v is not None else v for k, v in options.items()}
 
 
 def _to_bfloat16(tree: Any) -> Any:

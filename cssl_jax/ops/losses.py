@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-QUEUE_CHUNK = 2048
+QUEUE_CHUNK = 2048  # Its logits stay in a CPU's cache.
+_ACCELERATOR_CHUNK = 16384  # There each turn of a loop costs several kernels' launches.
 # By default a TPU multiplies in bfloat16, and a GPU in TF32, which a low temperature magnifies.
 _einsum = functools.partial(jnp.einsum, precision="highest")
 _dot = functools.partial(jnp.dot, precision="highest")
@@ -55,7 +56,8 @@ def _log_sum_exp(anchors: Array, queue: Array) -> Array:
 
     Its gradient is the softmax's mean of the negatives, which is summed in the same pass.
     """
-    chunks, rest = divmod(queue.shape[1], QUEUE_CHUNK)
+    size = QUEUE_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    chunks, rest = divmod(queue.shape[1], size)
     if chunks < 2:
         return jax.nn.logsumexp(_einsum("vnd,vkd->vnk", anchors, queue), axis=-1)
     q = jax.lax.stop_gradient(anchors)
@@ -69,7 +71,7 @@ def _log_sum_exp(anchors: Array, queue: Array) -> Array:
         return highest, total, old * weighted + _einsum("vnk,vkd->vnd", weights, negatives)
 
     def add_chunk(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return add(sums, jax.lax.dynamic_slice_in_dim(queue, i * QUEUE_CHUNK, QUEUE_CHUNK, axis=1))
+        return add(sums, jax.lax.dynamic_slice_in_dim(queue, i * size, size, axis=1))
 
     zeros = jnp.zeros_like(q, jnp.result_type(q, queue))
     sums = jax.lax.fori_loop(

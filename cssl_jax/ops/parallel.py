@@ -30,16 +30,19 @@ def host_shard(batch: np.ndarray) -> np.ndarray:
     return batch.reshape(jax.process_count(), -1)[jax.process_index()]
 
 
+def pmapped(fn: Callable[[Any, Any], Any], on: list[Any], donate: bool) -> Any:
+    """`fn(state, shard)`, for a batch with an axis of devices in front."""
+    donated = (0,) if donate else ()
+    return jax.pmap(fn, AXIS, in_axes=(None, 0), out_axes=None, devices=on, donate_argnums=donated)
+
+
 def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Callable[[Any, Any], T]:
     """Compiles `fn(state, batch)`, to be called with this host's shard of the global batch.
 
     The result must be the same on every device: pmap returns the first one's without checking.
     With `donate` the state's arrays are reused for the result, and cannot be read afterwards.
     """
-    everywhere, donated = _everywhere(), (0,) if donate else ()
-    mapped = jax.pmap(
-        fn, AXIS, in_axes=(None, 0), out_axes=None, devices=devices(), donate_argnums=donated
-    )
+    everywhere, mapped = _everywhere(), pmapped(fn, devices(), donate)
     own = everywhere.num_devices
 
     def call(state: Any, batch: Any) -> T:

@@ -11,6 +11,7 @@ CONFIG, TASKS, RESULTS = "config.json", "tasks.json", "results.json"
 PROVENANCE, METRICS, REPORT = "provenance.json", "metrics.jsonl", "report.html"
 ENCODERS, HEADS, CHECKPOINTS, TENSORBOARD = "encoders", "heads", "checkpoints", "tensorboard"
 HISTORY, MEMBERS, TURNED_DOWN, SET_ASIDE = "history.json", "members", "turned-down", "set-aside"
+SCORING = "scoring"  # Checkpoints of evaluations that train, while they are under way.
 OUTPUTS = (ENCODERS, HEADS, TENSORBOARD, METRICS, PROVENANCE, REPORT, HISTORY, MEMBERS, TURNED_DOWN)
 RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Generator, Iterable
 from typing import Annotated, Any, Literal
 
@@ -12,15 +13,18 @@ import numpy as np
 
 from cssl_jax.data import Batch
 from cssl_jax.data.loader import Loader, steps_per_epoch
-from cssl_jax.errors import UserError
+from cssl_jax.errors import UserError, explaining_memory
 from cssl_jax.fields import BelowOne, Count, Fraction, Natural, Plural, Range
 from cssl_jax.models import Model
 from cssl_jax.ops import parallel
-from cssl_jax.system import accelerators, signals
+from cssl_jax.system import accelerators, hosts, signals
+from cssl_jax.training import memory
 from cssl_jax.training.checkpoints import Checkpoints, Position
 from cssl_jax.training.monitor import DivergenceCheck, Monitor
 from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
+
+log = logging.getLogger(__name__)
 
 _STEPS_AHEAD = 2
 IN_STEPS = -1
@@ -34,6 +38,7 @@ class TrainSettings:
     log_every_steps: Count = 20
     precision: Literal["auto", "float32", "bfloat16"] = "float32"
     rematerialize: bool = False
+    micro_batches: Count = 1  # The encoder takes a device's images in so many passes.
     fused_attention: bool = False
     profile_steps: Natural = 0
     protect_start: bool = False  # Whether `encoder.init_from` counts as an earlier task.
@@ -94,7 +99,11 @@ class Trainer:
     def train(self, state: TrainState, images: np.ndarray) -> TrainState:
         """From the state's step to the task's last."""
         steps = range(int(state.step), int(state.steps))
-        with contextlib.closing(self._batches(state, images, steps)) as batches:
+        advice = functools.partial(self._memory_advice, state)
+        with (
+            explaining_memory(advice),
+            contextlib.closing(self._batches(state, images, steps)) as batches,
+        ):
             state = self._steps(state, batches)
         if int(state.step) < steps.stop:
             self.save(state, ended=False)
@@ -120,6 +129,13 @@ class Trainer:
             side = Trainer(step, self.settings, self.loader, monitor, features=self.features)
             state = side.train(side.begin(step.init(seed, encoder), 0, images), images)
         return step.end_task(state, lambda: ()).model
+
+    def _memory_advice(self, state: TrainState) -> str | None:
+        # One host could not compile without the others.
+        if hosts.are_several() or self.train_step.objective.single_pass:
+            return None
+        log.info("The memory has run out. Looking for settings that fit.")
+        return memory.advice(self.train_step, state, self.settings.batch_size)
 
     def _batches(self, state: TrainState, images: np.ndarray, steps: range) -> Generator[Batch]:
         if self.train_step.objective.single_pass:

@@ -38,13 +38,16 @@ class TrainStep:
     views: Views
     in_bfloat16: bool = False
     protects_start: bool = False  # Whether the starting weights count as an earlier task's.
+    micro_batches: int = 1
 
     def init(self, seed: int, start: Model | None = None) -> TrainState:
         """The state before any task, with the encoder `start` or a random one."""
         encoder_key, heads_key, objective_key = jax.random.split(jax.random.key(seed), 3)
         model = start or Model().add("encoder", self.encoder, encoder_key)
         modules: FrozenDict = FrozenDict(encoder=self.encoder)
-        model = model.replace(modules=modules, in_bfloat16=self.in_bfloat16)
+        model = model.replace(
+            modules=modules, in_bfloat16=self.in_bfloat16, micro_batches=self.micro_batches
+        )
         for i, (name, head) in enumerate(self.objective.heads(self.encoder).items()):
             model = model.add(name, head, jax.random.fold_in(heads_key, i))
         objective = self.objective.init(objective_key, model)
@@ -113,9 +116,10 @@ class TrainStep:
     @functools.cached_property
     def compiled(self) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, Array]]]:
         """`augment` and `apply` on a global batch. The state passed in cannot be used again."""
-        return parallel.across_devices(
-            lambda state, batch: self.apply(state, self.augment(state, batch)), donate=True
-        )
+        return parallel.across_devices(self.augment_and_apply, donate=True)
+
+    def augment_and_apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
+        return self.apply(state, self.augment(state, batch))
 
     def release_compiled(self) -> None:
         vars(self).pop("compiled", None)

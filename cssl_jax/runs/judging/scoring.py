@@ -1,5 +1,6 @@
 """Scores a run's stored encoders, and adds what is missing to its results."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -16,12 +17,13 @@ from cssl_jax.errors import UserError, some
 from cssl_jax.evaluation import features, metrics
 from cssl_jax.evaluation.evaluator import HITS, Evaluator, Scores
 from cssl_jax.evaluation.feature_cache import FeatureCache
+from cssl_jax.evaluation.progress import Progress
 from cssl_jax.models import Model
 from cssl_jax.runs import resume_checks
 from cssl_jax.runs.directory import Run
 from cssl_jax.runs.judging import feature_statistics
 from cssl_jax.runs.results import UNTRAINED
-from cssl_jax.system import hosts, paths
+from cssl_jax.system import formats, hosts, paths
 
 log = logging.getLogger(__name__)
 
@@ -85,12 +87,13 @@ class Scorer(contextlib.AbstractContextManager):
             short = [name for name in self.names.values() if row >= len(entries[name]["rows"])]
             if not (missing or short) or not self.run.has_encoder(task):
                 continue
-            means = {}
+            found: dict[str, list[float | None]] = collections.defaultdict(list)
             for method, scores in self._score(task, missing) if missing else ():
                 self.results.record(self.names[method], row, scores, self.run.stages)
                 self.write()
-                if (mean := metrics.mean(each.get("top1") for each in scores.values())) is not None:
-                    means[method] = mean
+                self._evaluator.progress.forget()
+                found[method] += [each.get("top1") for each in scores.values()]
+            means = {m: mean for m, own in found.items() if (mean := metrics.mean(own)) is not None}
             for name in (name for name in short if row >= len(entries[name]["rows"])):
                 self.results.record(name, row, {}, self.run.stages)  # A row of nulls.
                 self.write()
@@ -240,7 +243,11 @@ class Scorer(contextlib.AbstractContextManager):
         else:
             cache = self.cache
         views = Views(data, plan.augment)
-        return Evaluator(plan.evaluation, views, loader, tasks, plan.seed, cache)
+        training = (
+            Progress(self.run.path / formats.SCORING, plan.checkpoint),
+            plan.train.micro_batches,
+        )
+        return Evaluator(plan.evaluation, views, loader, tasks, plan.seed, cache, *training)
 
 
 def check_numbers(plan: Plan, held_out: Sequence[bool]) -> None:

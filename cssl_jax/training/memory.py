@@ -1,0 +1,90 @@
+"""What a training step needs on each device, by the compiler's own analysis, and what would fit."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from cssl_jax.errors import xla_status
+from cssl_jax.models import Model
+from cssl_jax.ops import parallel
+from cssl_jax.training.state import TrainState
+from cssl_jax.training.step import TrainStep
+
+_USABLE = 0.85  # The rest is for the batches that wait, and for gaps between allocations.
+
+
+def analyse(step: TrainStep, state: TrainState, images: int, devices: list[Any]) -> Any:
+    """The compiler's figures, for so many images on each device. Only the shapes are read."""
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "shape") else x, state
+    )
+    shards = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(devices), images, *x.shape[1:]), x.dtype),
+        step.views.batch_like(),
+    )
+    mapped = parallel.pmapped(step.augment_and_apply, devices, donate=True)
+    return mapped.lower(shapes, shards).compile().memory_analysis()
+
+
+def total(figures: Any) -> int:
+    """In bytes. The new state takes the place of the old one, and is counted once."""
+    held = figures.argument_size_in_bytes + figures.temp_size_in_bytes
+    return held + figures.output_size_in_bytes - figures.alias_size_in_bytes
+
+
+def available() -> int:
+    """The bytes that one device may use. Simulated devices share the machine's."""
+    device = parallel.devices()[0]
+    shared = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(parallel.devices())
+    return (device.memory_stats() or {}).get("bytes_limit", shared)
+
+
+def advice(step: TrainStep, state: TrainState, batch_size: int) -> str | None:
+    """The fewest micro-batches, by doubling, with which the step fits, as a sentence.
+
+    None where no number would do, or where the step should have fitted as it is.
+    """
+    devices, limit = parallel.devices(), available()
+    images = batch_size // len(devices)
+
+    def need(count: int) -> float:
+        try:
+            return total(analyse(step, _in_micro_batches(state, count), images, devices))
+        except (RuntimeError, ValueError) as error:  # A TPU's compiler refuses what cannot fit.
+            if xla_status(error) != "RESOURCE_EXHAUSTED":
+                raise
+            return float("inf")
+
+    if not (found := _fewest(need, state.model.micro_batches, images // 2, _USABLE * limit)):
+        return None
+    count, size = found
+    return (
+        f"With --config.train.micro_batches={count} the step takes {size / 2**30:.2g} of the "
+        f"device's {limit / 2**30:.3g} GiB, and the batch stays whole."
+    )
+
+
+def _fewest(
+    need: Callable[[int], float], count: int, most: int, limit: float
+) -> tuple[int, float] | None:
+    if (size := need(count)) <= limit:
+        return None
+    while size > limit:
+        if count >= most:
+            return None
+        # Each try is a compilation, and n times the micro-batches save at most a factor of n.
+        factor = 2 if size == float("inf") else 1 << int(size / limit).bit_length()
+        before, size = size, need(count := min(count * factor, most))
+        if limit < size > 0.95 * before:  # The memory goes to something else than the encoder.
+            return None
+    return count, size
+
+
+def _in_micro_batches(state: TrainState, count: int) -> TrainState:
+    return jax.tree.map(
+        lambda node: node.replace(micro_batches=count) if isinstance(node, Model) else node,
+        state,
+        is_leaf=lambda node: isinstance(node, Model),
+    )
