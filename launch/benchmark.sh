@@ -4,10 +4,8 @@
 #
 #   launch/benchmark.sh --out=FILE.json [--only=NAME,...] [--smoke]
 set -euo pipefail
-export CSSL_VENV=${CSSL_VENV:-$(dirname "$0")/../.venv-torch}
-# shellcheck source=launch/environment.sh
-source "$(dirname "$0")/environment.sh"
+# shellcheck source=launch/torch-environment.sh
+source "$(dirname "$0")/torch-environment.sh"
 
-prepare_environment download,dev
-"$VENV/bin/python" -m pip install -q -c "$ROOT/constraints.txt" timm torch torchvision
+prepare_torch_environment
 PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH} exec "$VENV/bin/python" -m benchmarks.speed "$@"

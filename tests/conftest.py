@@ -14,7 +14,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # The tests already use every core.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The models are tiny, so nearly all the time goes into compiling them.
 os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+    "--xla_gpu_deterministic_ops=true"
 )
 
 # Keeps TensorBoard's reader from importing TensorFlow.

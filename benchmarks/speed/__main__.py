@@ -18,10 +18,11 @@ import torch
 from cssl_jax.errors import UserError
 from cssl_jax.system import paths, process, storage
 
-from . import embed_sizes, host_pipeline, linear_probe, queue_loss, steps
+from . import embed_sizes, host_pipeline, host_step, linear_probe, queue_loss, steps
 from .bench import Bench
 
 PARTS = {
+    "host_step": host_step.measure,
     "paper_step": steps.paper,
     "small_step": steps.small,
     "queue_loss": queue_loss.measure,

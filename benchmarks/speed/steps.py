@@ -10,6 +10,7 @@ from cssl_jax import load_config
 from cssl_jax.config.plan import Plan
 from cssl_jax.data.dataset import from_arrays
 from cssl_jax.data.loader import Loader
+from cssl_jax.ops import parallel
 from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
 
@@ -46,12 +47,17 @@ def mae(bench: Bench) -> dict[str, Any]:
 
 
 def simmim(bench: Bench) -> dict[str, Any]:
-    plain, glad = (_masked(bench, f"simmim,{strategy}") for strategy in ("finetune", "glad"))
-    for config in [plain, glad] if bench.smoke else []:
+    plain, glad, sampled = (_masked(bench, f"simmim,{s}") for s in ("finetune", "glad", "glad"))
+    sampled.strategy.query_stride = 5
+    for config in [plain, glad, sampled] if bench.smoke else []:
         config.encoder.update(depths=(2, 1), width=12)
         config.objective.mask_size = 8
-    part = measure(bench, plain, torch_steps.SimMIM, cpu_steps=1, compile_seconds=100, glad=glad)
-    return part | {"glad_overhead": round(part["medians"]["glad"] / part["medians"]["ours"], 3)}
+    part = measure(bench, plain, torch_steps.SimMIM, 1, 100, 0, glad=glad, sampled_glad=sampled)
+    seconds = part["medians"]
+    return part | {
+        f"{name}_overhead": round(seconds[name] / seconds["ours"], 3)
+        for name in ("glad", "sampled_glad")
+    }
 
 
 def second_task(train_step: TrainStep) -> TrainState:
@@ -104,7 +110,7 @@ def measure(
 
 
 def _ours(plan: Plan, state: TrainState, loader: Loader) -> Work:
-    images = np.arange(len(loader.dataset.labels))
+    images, state = np.arange(len(loader.dataset.labels)), parallel.replicate(state)
 
     def work(count: int) -> TrainState:
         nonlocal state

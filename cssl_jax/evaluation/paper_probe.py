@@ -57,7 +57,7 @@ class PaperProbe:
         step = _step(self, encoder.modules["encoder"], views, tuple(parallel.devices()))
         model = encoder.add("head", MLP((encoder.feature_dim, len(classes))), jax.random.key(seed))
         per_epoch = steps_per_epoch(len(train), self.batch_size)
-        numbers = map(np.int32, (seed, 0, 0, self.epochs * per_epoch, per_epoch))
+        numbers: Any = map(np.int32, (seed, 0, 0, self.epochs * per_epoch, per_epoch))
         velocity = _MOMENTUM.init(model.params["head"]["0"])
         state = TrainState(model, velocity, classes.astype(np.int32), None, *numbers)
         model = (progress or Progress()).train(

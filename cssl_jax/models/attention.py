@@ -21,6 +21,7 @@ class BlockShape(NamedTuple):
     heads: int
     layout: Layout
     fused: bool = False
+    query_stride: int = 1  # GLAD's entropy is that of every so many queries, up to the last.
 
 
 class Attention(nn.Module):
@@ -29,6 +30,7 @@ class Attention(nn.Module):
     heads: int
     layout: Layout
     fused: bool = False
+    query_stride: int = 1
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -60,7 +62,9 @@ class Attention(nn.Module):
             self.put_variable("attention", "entropy", entropy(logits))
             self.put_variable("attention", "distance", distance(logits, self.layout.distances()))
             # The figure's dashed path: the same Q and K, without the adapter.
-            self.put_variable("attention", "unadapted_entropy", entropy(products + bias))
+            first = (products.shape[-2] - 1) % self.query_stride
+            sample = (products + bias)[..., first :: self.query_stride, :]
+            self.put_variable("attention", "unadapted_entropy", entropy(sample))
         return jax.nn.softmax(logits)
 
     def _bias(self, dtype: np.dtype) -> Array | float:
@@ -111,10 +115,10 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
-        width, heads, layout, fused = self.shape
+        width, *attention = self.shape
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
         y = layer_norm("norm1", self.epsilon)(x)
-        x += first * self._scaled(Attention(heads, layout, fused, name="attn")(y), "ls1")
+        x += first * self._scaled(Attention(*attention, name="attn")(y), "ls1")
         x = x[..., :1, :] if self.class_token_only else x
         y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
         y = transformer_linear(width, "mlp.fc2")(_gelu(y))

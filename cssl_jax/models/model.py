@@ -74,13 +74,15 @@ class Model(struct.PyTreeNode):
         """With a second part, `to`, that starts as the part `name` is now."""
         return self._with(to, self.modules[name], self.params[name], self.batch_stats[name])
 
-    def with_adapters(self) -> Self:
+    def with_adapters(self, query_stride: int = 1) -> Self:
         """With adapters in its attention, all ones, as a part that the encoder uses from now on."""
         params, entropies = {}, {}
-        for name, (width, heads, layout, _) in self.modules["encoder"].blocks.items():
+        encoder = self.modules["encoder"].clone(query_stride=query_stride)
+        for name, (width, heads, layout, *_) in encoder.blocks.items():
             ones = {"keys": jnp.ones((heads, layout.keys)), "values": jnp.ones(width)}
             params[name], entropies[name] = {"attn": ones}, jnp.zeros(heads)
-        return self._with(ADAPTERS, None, params, entropies)
+        model = self.replace(modules=self.modules.copy({"encoder": encoder}))
+        return model._with(ADAPTERS, None, params, entropies)
 
     def only(self, *names: str) -> Self:
         """The model with these parts alone, such as a teacher's."""

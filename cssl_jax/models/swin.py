@@ -19,6 +19,7 @@ class Swin(Transformer):
     heads: int
     window: int
     rematerialize: bool = False
+    query_stride: int = 1
 
     @property
     def blocks(self) -> dict[str, BlockShape]:
@@ -30,7 +31,9 @@ class Swin(Transformer):
             for i in range(depth):
                 layout = Layout(grid, spacing, window, window // 2 * (i % 2) * (grid > window))
                 shape = BlockShape(self.width << stage, self.heads << stage, layout)
-                blocks[f"layers.{stage}.blocks.{i}"] = shape
+                blocks[f"layers.{stage}.blocks.{i}"] = shape._replace(
+                    query_stride=self.query_stride
+                )
         return blocks
 
     @property

@@ -25,6 +25,7 @@ class ViT(Transformer):
     epsilon: float = EPSILON
     rematerialize: bool = False
     fused_attention: bool = False
+    query_stride: int = 1
 
     @property
     def layout(self) -> Layout:
@@ -33,7 +34,9 @@ class ViT(Transformer):
 
     @property
     def blocks(self) -> dict[str, BlockShape]:
-        shape = BlockShape(self.width, self.heads, self.layout, self.fused_attention)
+        shape = BlockShape(
+            self.width, self.heads, self.layout, self.fused_attention, self.query_stride
+        )
         return {f"blocks.{i}": shape for i in range(self.depth)}
 
     @nn.compact

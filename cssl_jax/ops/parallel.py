@@ -33,22 +33,29 @@ def host_shard(batch: np.ndarray) -> np.ndarray:
 def pmapped(fn: Callable[[Any, Any], Any], on: list[Any], donate: bool) -> Any:
     """`fn(state, shard)`, for a batch with an axis of devices in front."""
     donated = (0,) if donate else ()
-    return jax.pmap(fn, AXIS, in_axes=(None, 0), out_axes=None, devices=on, donate_argnums=donated)
+    pmap = functools.partial(jax.pmap, fn, AXIS, in_axes=(None, 0), out_axes=None, devices=on)
+    if jax.process_count() > 1:
+        return pmap(donate_argnums=donated)
+    # pmap looks at each array in Python at every call, which takes milliseconds. jit does not.
+    mesh = jax.sharding.Mesh(np.array(on), AXIS)
+    whole, shared = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P(AXIS)))
+    places: dict[str, Any] = {"in_shardings": (whole, shared), "out_shardings": whole}
+    return jax.jit(pmap(), donate_argnums=donated, **places)
 
 
 def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Callable[[Any, Any], T]:
     """Compiles `fn(state, batch)`, to be called with this host's shard of the global batch.
 
     The result must be the same on every device: pmap returns the first one's without checking.
-    With `donate` the state's arrays are reused for the result, and cannot be read afterwards.
+    With `donate` the state's arrays are reused for the result, and cannot be read afterwards. A
+    loop should then `replicate` its first state, which would otherwise be compiled for on its own.
     """
     everywhere, mapped = _everywhere(), pmapped(fn, devices(), donate)
     own = everywhere.num_devices
 
     def call(state: Any, batch: Any) -> T:
         shards = jax.tree.map(lambda x: x.reshape(own, -1, *x.shape[1:]), batch)
-        # A new or restored state lies elsewhere than a step's result, which would compile twice.
-        return mapped(jax.device_put(state, everywhere), shards)
+        return mapped(state if donate else jax.device_put(state, everywhere), shards)
 
     return call
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from cssl_jax.fields import NonNegative, Positive
+from cssl_jax.fields import Count, NonNegative, Positive
 from cssl_jax.models import ADAPTERS, Model, Transformer
 from cssl_jax.objectives.base import Forward, Objective
 from cssl_jax.strategies.base import StepLoss, Strategy, TaskStart
@@ -26,6 +26,7 @@ class GLAD(Strategy):
     epsilon: Positive = 0.1
     entropy_weight: NonNegative = 0.01  # λ
     entropy_power: Positive = 1.0
+    query_stride: Count = 1  # The entropy is the mean over every so many queries, to save time.
 
     task_parts = (ADAPTERS,)
 
@@ -37,7 +38,7 @@ class GLAD(Strategy):
         return None
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
-        return task.model.with_adapters(), None
+        return task.model.with_adapters(self.query_stride), None
 
     def loss(self, step: StepLoss) -> Forward:
         layers = [self.penalty(a) for a in step.forward.model.entropies.values()]

@@ -104,7 +104,7 @@ class Trainer:
             explaining_memory(advice),
             contextlib.closing(self._batches(state, images, steps)) as batches,
         ):
-            state = self._steps(state, batches)
+            state = self._steps(parallel.replicate(state), batches)
         if int(state.step) < steps.stop:
             self.save(state, ended=False)
             raise signals.Interrupted

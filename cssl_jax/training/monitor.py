@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import Array
 
 from cssl_jax.errors import ANEW, DivergedError
@@ -109,8 +110,11 @@ class DivergenceCheck:
 
     def read(self) -> dict[str, float]:
         """Waits for the steps so far, checks each, and returns the last one's metrics."""
-        steps, self.unread = jax.device_get(self.unread), {}
-        for step, metrics in steps.items():
+        steps, self.unread = self.unread, {}
+        # A broken gradient breaks the next loss, so the rest are read only to find the cause.
+        if np.isfinite([np.asarray(metrics["loss"]) for metrics in steps.values()]).all():
+            steps = dict([steps.popitem()])
+        for step, metrics in jax.device_get(steps).items():
             values = {name: float(value) for name, value in metrics.items()}
             when = f"at step {step} of task {self._task}"
             if broken := [name for name, value in values.items() if not math.isfinite(value)]:

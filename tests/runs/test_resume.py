@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import jax
 import kill_at_random
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import OFTEN, interrupt
 
 from cssl_jax.runs.directory import Run
+from cssl_jax.system import accelerators
 from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.loop import Trainer
 from cssl_jax.training.monitor import Monitor
@@ -78,7 +78,7 @@ def test_a_run_keeps_its_precision_on_another_kind_of_machine(
     assert (
         json.loads((run / "config.json").read_text())["config"]["train"]["precision"] == "float32"
     )
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(accelerators, "has_bfloat16", lambda: True)
     assert "'float32' there" in refused(
         *tiny.flags(photos, run, changes={"train.precision": "bfloat16"})
     )

@@ -49,7 +49,7 @@ def test_fresh_adapters_change_no_output_and_each_task_gets_fresh_ones(encoder):
     np.testing.assert_array_equal(*(tiny.flat(m.params["encoder"]) for m in (later, state.model)))
 
 
-def numpy_vit(params, adapters, images):
+def numpy_vit(params, adapters, images, queries=slice(None)):
     """The tiny ViT's features, and each block's entropies without its own adapter."""
 
     def dense(x, layer):
@@ -69,7 +69,7 @@ def numpy_vit(params, adapters, images):
         for h in range(3):
             q, k, v = (qkv[..., 6 * i + 2 * h : 6 * i + 2 * h + 2] for i in range(3))
             products = q @ k.swapaxes(1, 2) / np.sqrt(2)
-            measured.append(entropy(softmax(products, axis=-1), axis=-1).mean())
+            measured.append(entropy(softmax(products[:, queries], axis=-1), axis=-1).mean())
             heads.append(softmax(products @ np.diag(own["keys"][h]), axis=-1) @ v)
         entropies.append(measured)
         x = x + dense(
@@ -80,15 +80,18 @@ def numpy_vit(params, adapters, images):
     return norm(x, params["norm"])[:, 1:].mean(axis=1), np.array(entropies)
 
 
-@pytest.mark.parametrize("power", [1, 2])
-def test_the_loss_is_that_of_a_numpy_transformer(power):
+@pytest.mark.parametrize(
+    ("power", "stride", "queries"), [(1, 1, range(17)), (2, 5, [1, 6, 11, 16])]
+)
+def test_the_loss_is_that_of_a_numpy_transformer(power, stride, queries):
     settings = {"weight": 0.3, "epsilon": 0.2, "entropy_weight": 0.05, "entropy_power": power}
+    settings["query_stride"] = stride
     train_step, state = started({f"strategy.{key}": value for key, value in settings.items()})
     params = state.model.params | {"adapters": shaken(state.model.params["adapters"])}
     state = state.replace(model=state.model.replace(params=params))
     _, metrics = tiny.on_devices(train_step.apply)(state, BATCH)
 
-    features, a = numpy_vit(params["encoder"], params["adapters"], BATCH.views[0])
+    features, a = numpy_vit(params["encoder"], params["adapters"], BATCH.views[0], queries)
     expected = 0.3 * np.mean(1 / (a.std(axis=1) + 0.2) + 0.05 * a.mean(axis=1) ** power)
     np.testing.assert_allclose(metrics["loss/glad"], expected)
     head = params["head"]["0"]

@@ -141,7 +141,7 @@ def _block(g: _Graph, x: Value, name: str, shape: BlockShape, epsilon: float) ->
 
 
 def _attention(g: _Graph, x: Value, name: str, shape: BlockShape) -> Value:
-    width, heads, layout, _ = shape
+    width, heads, layout, *_ = shape
     if layout.window:  # Shifting and splitting only put the tokens in another order.
         order = np.ravel(layout.split(jnp.arange(layout.grid**2)[:, None]))
         x = g("Gather", x, order, axis=1)

@@ -1,0 +1,1 @@
+"""What we could not run without a GPU. `launch/gpu-check.sh` runs it."""

@@ -1,0 +1,12 @@
+# shellcheck shell=bash
+# Sourced by the launchers that need PyTorch. It takes several GB, so it has .venv-torch.
+
+export CSSL_VENV=${CSSL_VENV:-$(dirname "${BASH_SOURCE[0]}")/../.venv-torch}
+# shellcheck source=launch/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+
+# prepare_torch_environment [PACKAGE...]
+prepare_torch_environment() {
+  prepare_environment download,dev
+  "$VENV/bin/python" -m pip install -q -c "$ROOT/constraints.txt" timm torch torchvision "$@"
+}
