@@ -7,5 +7,5 @@ set -euo pipefail
 # shellcheck source=launch/torch-environment.sh
 source "$(dirname "$0")/torch-environment.sh"
 
-prepare_torch_environment
+prepare_torch_environment timm
 PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH} exec "$VENV/bin/python" -m benchmarks.speed "$@"

@@ -5,6 +5,6 @@ set -euo pipefail
 # shellcheck source=launch/torch-environment.sh
 source "$(dirname "$0")/torch-environment.sh"
 
-prepare_torch_environment transformers mlflow-skinny wandb
+prepare_torch_environment timm transformers mlflow-skinny wandb
 cd "$ROOT"
 exec "$VENV/bin/python" -m pytest -m torch "$@"

@@ -5,8 +5,7 @@ export CSSL_VENV=${CSSL_VENV:-$(dirname "${BASH_SOURCE[0]}")/../.venv-torch}
 # shellcheck source=launch/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-# prepare_torch_environment [PACKAGE...]
-prepare_torch_environment() {
+prepare_torch_environment() { # The packages to add.
   prepare_environment download,dev
-  "$VENV/bin/python" -m pip install -q -c "$ROOT/constraints.txt" timm torch torchvision "$@"
+  "$VENV/bin/python" -m pip install -q -c "$ROOT/constraints.txt" torch torchvision "$@"
 }

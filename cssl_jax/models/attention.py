@@ -115,10 +115,10 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
-        width, *attention = self.shape
+        width, attention = self.shape.width, Attention(*self.shape[1:], name="attn")
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
         y = layer_norm("norm1", self.epsilon)(x)
-        x += first * self._scaled(Attention(*attention, name="attn")(y), "ls1")
+        x += first * self._scaled(attention(y), "ls1")
         x = x[..., :1, :] if self.class_token_only else x
         y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
         y = transformer_linear(width, "mlp.fc2")(_gelu(y))

@@ -96,11 +96,12 @@ def test_a_second_pass_skips_what_is_finished(photos, command, commands, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("study", "runs"), [("cifar20", 4), ("digits", 32), ("length", 12), ("glad", 6)]
+    ("study", "runs"),
+    [("cifar20", 4), ("digits", 32), ("length", 12), ("glad", 6), ("order", 16), ("transfer", 2)],
 )
 def test_a_studys_strategies_share_a_recipe(study, runs, commands, plans):
     found, first = dict(plans(commands(study, "--seeds=3", script="evidence.sh"))), {}
     assert len(found) == runs
     for each in found.values():
-        other = first.setdefault((each.objective_name, each.train.epochs), each)
+        other = first.setdefault((each.objective_name, each.train.epochs, each.train.steps), each)
         assert all(key.startswith("strategy.") for key in keys.differences(other, each))
