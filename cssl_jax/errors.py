@@ -100,11 +100,14 @@ def explaining_memory(advice: Callable[[], str | None] = lambda: None) -> Iterat
     except (MemoryError, RuntimeError, ValueError) as error:
         if not isinstance(error, MemoryError) and xla_status(error) != "RESOURCE_EXHAUSTED":
             raise
-        remedy = advice() or (
+        remedy = (
             "Lower train.batch_size or data.image_size, or any objective.queue_size or "
-            "strategy.reservoir_size, or use more devices or train.micro_batches. If it happened "
-            "while scoring, lower evaluation.batch_size or evaluation.finetune.batch_size."
+            "strategy.reservoir_size, or use more devices, train.rematerialize=True or "
+            "train.micro_batches. If it happened while scoring, lower evaluation.batch_size or "
+            "evaluation.finetune.batch_size."
         )
+        with contextlib.suppress(MemoryError, RuntimeError, ValueError):  # It needs memory too.
+            remedy = advice() or remedy
         raise UserError(
             f"There is not enough memory ({first_line(error)}).\n{remedy}\n{ANEW}"
         ) from error

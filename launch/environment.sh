@@ -3,7 +3,7 @@
 #
 #   CSSL_VENV    the environment's directory (default: .venv in the checkout)
 #   CSSL_PYTHON  the Python to make it with (default: the newest that works)
-#   CSSL_DEVICE  cpu, cuda12 or tpu (default: what the machine has)
+#   CSSL_DEVICE  cpu, cuda12, cuda13 or tpu (default: what the machine has)
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=${CSSL_VENV:-$ROOT/.venv}
@@ -18,7 +18,8 @@ fail() {
 
 device() {
   if [[ -n ${CSSL_DEVICE:-} ]]; then
-    [[ $CSSL_DEVICE =~ ^(cpu|cuda12|tpu)$ ]] || fail "CSSL_DEVICE must be cpu, cuda12 or tpu."
+    [[ $CSSL_DEVICE =~ ^(cpu|cuda1[23]|tpu)$ ]] ||
+      fail "CSSL_DEVICE must be cpu, cuda12, cuda13 or tpu."
     echo "$CSSL_DEVICE"
   elif [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then
     echo cuda12

@@ -27,6 +27,7 @@ import tiny  # noqa: E402
 
 from cssl_jax import main  # noqa: E402
 from cssl_jax.ops import parallel  # noqa: E402
+from cssl_jax.system import accelerators  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +42,8 @@ def _own_directories_and_one_device(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
         patch.setenv("TFDS_DATA_DIR", str(base / "tfds"))
         patch.setattr(parallel, "devices", lambda: jax.local_devices()[:1])
+        if jax.default_backend() != "cpu":  # The tolerances are float32's.
+            patch.setattr(accelerators, "has_bfloat16", lambda: False)
         yield
 
 

@@ -5,10 +5,12 @@ It stops after --minutes, with the status 75, and the same command goes on from 
 """
 
 import argparse
+import contextlib
 import datetime
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -34,6 +36,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=9, help="0 for no limit (default: 9)")
     parser.add_argument("--tiny", action="store_true", help="one tiny part of each kind, anywhere")
     given = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Ends the part too.
     data = {"cifar20": given.cifar20, "photos": given.photos}
     chosen = given.only.split(",") if given.only else [g for g in GROUPS if data.get(g, True)]
     for group in chosen:
@@ -67,7 +70,7 @@ def run_all(parts: list[Part], results: dict[str, Any], file: Path, seconds: flo
         log, start = file.parent / "logs" / f"{part.name}.log", time.monotonic()
         status = _run(part, log, end - start)
         if status is None and (part.resumes or part is not waiting[0]):
-            if part.name in done:  # Only failures are left.
+            if part.name in done and not part.resumes:  # Only failures are left.
                 break
             print(f"The time is up, in {part.name}. The same command goes on.")
             return UNFINISHED
@@ -76,6 +79,7 @@ def run_all(parts: list[Part], results: dict[str, Any], file: Path, seconds: flo
         done[part.name] |= {"date": str(datetime.date.today()), **(part.read() if passed else {})}
         storage.write_bytes(file, f"{json.dumps(results, indent=1)}\n".encode())
         verdict = "passed" if passed else f"FAILED, see {printable(log)}"
+        verdict = "out of time, so give --minutes=0" if status is None else verdict
         print(f"{part.name}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
     failed = sum(not done[part.name]["passed"] for part in parts)
     print(f"{len(parts) - failed} of {len(parts)} parts passed. See {printable(file)}.")
@@ -87,16 +91,18 @@ def _run(part: Part, log: Path, seconds: float) -> int | None:
     if seconds <= 0:
         return None
     log.parent.mkdir(parents=True, exist_ok=True)
-    command, environment = [sys.executable, "-m", *part.command], os.environ | part.environment
+    options: dict[str, Any] = {"cwd": ROOT, "env": os.environ | part.environment}
     with (
         log.open("ab") as file,
-        subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file) as process,
+        subprocess.Popen(part.command, stdout=file, stderr=file, process_group=0, **options) as job,
     ):
         try:
-            return process.wait(None if math.isinf(seconds) else seconds)
+            return job.wait(None if math.isinf(seconds) else seconds)
         except subprocess.TimeoutExpired:
-            process.terminate()  # A run saves its state first.
             return None
+        finally:  # Also on Ctrl-C, and with any processes of its own. A run saves its state first.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGTERM)
 
 
 if __name__ == "__main__":

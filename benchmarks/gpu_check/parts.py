@@ -1,15 +1,17 @@
-"""The parts: each is a module to run, and a way to read its figures."""
+"""The parts: each is a command, and a way to read its figures."""
 
 import dataclasses
 import functools
 import json
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
+_MODULE = (sys.executable, "-m")
 _SPEED = "paper_step small_step mae_step simmim_step queue_loss host_pipeline linear_probe"
 # The tests' tolerances are float32's, and they expect a repeated run to give the same bits.
 _EXACT = {"JAX_PLATFORMS": "cuda,cpu", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
@@ -38,17 +40,21 @@ class Part:
 def tests(setting: Setting) -> Iterator[Part]:
     """The recorded cases and the quick tests, file by file."""
     for file in sorted(ROOT.glob(f"tests/**/test_{'buffers*' if setting.tiny else '*'}.py")):
+        if file.stem == "test_accelerators":  # It mocks them, and starts from a CPU.
+            continue
         name = "-".join(file.relative_to(ROOT).with_suffix("").parts)
         report = setting.out / f"{name}.xml"
         flags = [str(file), "-m", "reference or not (slow or torch)", f"--junitxml={report}"]
         read, environment = functools.partial(_counts, report), {} if setting.tiny else _EXACT
-        yield Part(name, ["pytest", *flags], read, environment, passes=(0, 5))  # 5: all are slow.
+        yield Part(
+            name, [*_MODULE, "pytest", *flags], read, environment, passes=(0, 5)
+        )  # 5: all are slow.
 
 
 def numerics(setting: Setting) -> Iterator[Part]:
     for name in "precision", "kill":
         file = setting.out / f"{name}.json"
-        command = [f"{__package__}.{name}", str(file), *["tiny"] * setting.tiny]
+        command = [*_MODULE, f"{__package__}.{name}", str(file), *["tiny"] * setting.tiny]
         yield Part(name, command, functools.partial(_json, file))
 
 
@@ -56,7 +62,8 @@ def speed(setting: Setting) -> Iterator[Part]:
     for name in ["queue_loss"] if setting.tiny else _SPEED.split():
         file = setting.out / f"{name}.json"
         flags = [f"--only={name}", f"--out={file}", *["--smoke"] * setting.tiny]
-        yield Part(name, ["benchmarks.speed", *flags], functools.partial(_json, file))
+        command = [str(ROOT / "launch/benchmark.sh"), *flags]  # With an environment of its own.
+        yield Part(name, command, functools.partial(_json, file), {"CSSL_VENV": ""})
 
 
 def cifar20(setting: Setting) -> Iterator[Part]:
@@ -89,7 +96,9 @@ def _training(setting: Setting, name: str, config: str, keys: dict[str, Any]) ->
     flags += [f"--config.{key}={value}" for key, value in keys.items()]
     # With 3 the guard has turned a task down, which is a result too.
     read = functools.partial(_scores, run)
-    return Part(name, ["cssl_jax.main", "train", *flags], read, passes=(0, 3), resumes=True)
+    return Part(
+        name, [*_MODULE, "cssl_jax.main", "train", *flags], read, passes=(0, 3), resumes=True
+    )
 
 
 def _scores(run: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from cssl_jax.models import Transformer
 from cssl_jax.objectives.base import Objective
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy
+from cssl_jax.training import memory
 from cssl_jax.training.optimizers import Optimizer
 
 if TYPE_CHECKING:
@@ -117,6 +118,11 @@ def warn_of_recipe(plan: "Plan", fewest_images: int) -> None:
     epochs = plan.steps(fewest_images) / steps_per_epoch(fewest_images, plan.train.batch_size)
     if objective.takes_gradient and plan.optimizer.warmup_epochs >= epochs:
         log.warning("Each task ends within the warm-up. Consider a lower optimizer.warmup_epochs.")
+    if (count := plan.train.micro_batches) > 1 and memory.takes_statistics(plan.train_step):
+        log.warning(
+            "With train.micro_batches, batch norm sees about %d images at a time, and not %d.",
+            *(max(2, plan.train.batch_size // count), plan.train.batch_size),
+        )
     is_tuned = plan.train.steps or plan.optimizer != Optimizer()
     if is_tuned and plan.evaluation.compare and not objective.takes_gradient:
         log.warning(

@@ -33,19 +33,13 @@ class Evaluator:
     micro_batches: int = 1
 
     def score(self, encoder: Model, wanted: Mapping[str, set[int]]) -> Iterator[tuple[str, Scores]]:
-        """Scores the tasks `wanted` by each method. `head` is `with_head`.
-
-        What trains for each task is given task by task, so that it can be stored at once.
-        """
+        """Scores the tasks `wanted` by each method, as they get ready. `head` is `with_head`."""
         if probes := [method for method in wanted if method in PROBES]:
             chosen = sorted(set.union(*(wanted[method] for method in probes)))
-            is_slow = (self.settings.protocol, self.settings.scope) == ("paper", "per_task")
-            for group in [[i] for i in chosen] if is_slow else [chosen]:
-                yield from self._probe(encoder, probes, {i: self.tasks[i] for i in group}).items()
-        if tasks := sorted(wanted.get("attention", ())):
-            yield "attention", {i: self._attention(encoder, self.tasks[i]) for i in tasks}
-        for i in sorted(wanted.get("finetune", ())):
-            yield "finetune", {i: self._finetune(encoder, self.tasks[i])}
+            yield from self._probe(encoder, probes, {i: self.tasks[i] for i in chosen}).items()
+        for method, measure in ("attention", self._attention), ("finetune", self._finetune):
+            if method in wanted:
+                yield method, {i: measure(encoder, self.tasks[i]) for i in sorted(wanted[method])}
 
     def with_head(
         self, model: Model, classes: np.ndarray, task: Task, images: np.ndarray

@@ -58,8 +58,9 @@ class Progress:
             if not checkpoints:
                 return trainer.train(state, images).model
             with trainer.saving_on_signal():
-                state = trainer.train(state, images)
-                checkpoints.wait()
+                if int(state.step) < int(state.steps):
+                    # A row of scores is stored whole, so this one must outlast the later tasks'.
+                    trainer.save(state := trainer.train(state, images), ended=False)
             return state.model
 
     def forget(self) -> None:

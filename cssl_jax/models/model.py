@@ -122,7 +122,7 @@ class Model(struct.PyTreeNode):
         """
 
         def on_some(chosen: Array) -> tuple[Any, Any]:
-            return self._pass(name, x[:, chosen], train, _of_images(options, chosen))
+            return self._pass(name, jnp.take(x, chosen, axis=1), train, _of_images(options, chosen))
 
         is_large = name == "encoder" or isinstance(self.modules[name], MAEDecoder)
         if is_large and self.micro_batches > 1:
@@ -185,13 +185,13 @@ class Model(struct.PyTreeNode):
 
 def _of_images(options: dict[str, Any], chosen: Array) -> dict[str, Any]:
     """An encoder's or MAE's decoder's options, for some of the images."""
-    cuts = {
-        "replaced": lambda replaced: replaced._replace(where=replaced.where[:, chosen]),
-        "visible": lambda visible: visible[:, chosen],
-        "order": lambda order: order[:, chosen],
-        "kept": lambda kept: kept[..., chosen],
-    }
-    return {k: cuts[k](v) if k in cuts and v is not None else v for k, v in options.items()}
+    own = dict(options)
+    for name, axis in {"visible": 1, "order": 1, "kept": -1}.items():
+        if options.get(name) is not None:
+            own[name] = jnp.take(options[name], chosen, axis)
+    if replaced := options.get("replaced"):
+        own["replaced"] = replaced._replace(where=jnp.take(replaced.where, chosen, axis=1))
+    return own
 
 
 def _to_bfloat16(tree: Any) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 QUEUE_CHUNK = 2048  # Its logits stay in a CPU's cache.
-_ACCELERATOR_CHUNK = 16384  # There each turn of a loop costs several kernels' launches.
+ACCELERATOR_CHUNK = 16384  # There each turn of a loop costs several kernels' launches.
 # By default a TPU multiplies in bfloat16, and a GPU in TF32, which a low temperature magnifies.
 _einsum = functools.partial(jnp.einsum, precision="highest")
 _dot = functools.partial(jnp.dot, precision="highest")
@@ -56,7 +56,7 @@ def _log_sum_exp(anchors: Array, queue: Array) -> Array:
 
     Its gradient is the softmax's mean of the negatives, which is summed in the same pass.
     """
-    size = QUEUE_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    size = QUEUE_CHUNK if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK
     chunks, rest = divmod(queue.shape[1], size)
     if chunks < 2:
         return jax.nn.logsumexp(_einsum("vnd,vkd->vnk", anchors, queue), axis=-1)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from cssl_jax.errors import xla_status
-from cssl_jax.models import Model
+from cssl_jax.models import Model, ResNet
 from cssl_jax.ops import parallel
 from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
@@ -60,10 +60,19 @@ def advice(step: TrainStep, state: TrainState, batch_size: int) -> str | None:
     if not (found := _fewest(need, state.model.micro_batches, images // 2, _USABLE * limit)):
         return None
     count, size = found
-    return (
-        f"With --config.train.micro_batches={count} the step takes {size / 2**30:.2g} of the "
-        f"device's {limit / 2**30:.3g} GiB, and the batch stays whole."
-    )
+    words = f"With --config.train.micro_batches={count} the step takes {size / 2**30:.2g} of the "
+    words += f"device's {limit / 2**30:.3g} GiB"
+    if takes_statistics(step):
+        return (
+            f"{words}, but batch norm then sees {batch_size // count} images at a time. "
+            "train.rematerialize=True changes no result, and saves less."
+        )
+    return f"{words}, and its result is the same."
+
+
+def takes_statistics(step: TrainStep) -> bool:
+    """Whether the encoder couples a batch's images, so that micro-batches change its results."""
+    return isinstance(step.encoder, ResNet) and not step.encoder.frozen_statistics
 
 
 def _fewest(
@@ -75,7 +84,7 @@ def _fewest(
         if count >= most:
             return None
         # Each try is a compilation, and n times the micro-batches save at most a factor of n.
-        factor = 2 if size == float("inf") else 1 << int(size / limit).bit_length()
+        factor = 4 if size == float("inf") else 1 << int(size / limit).bit_length()
         before, size = size, need(count := min(count * factor, most))
         if limit < size > 0.95 * before:  # The memory goes to something else than the encoder.
             return None

@@ -31,6 +31,7 @@ def test_only_the_steps_since_the_last_checkpoint_are_taken_again(
 
     monkeypatch.setattr(Monitor, "advance", counted)
     command("evaluate", finished, *flags, status=130)
+    assert [*tiny.results(finished)["evaluations"]] == ["linear", "knn"]  # No part of a row.
     assert "going on from step 4" in command("evaluate", finished, *flags)
     assert steps[9 + 5 :] == [5, 6, 7, 8, 9]
     assert tiny.results(finished) == tiny.results(undisturbed)

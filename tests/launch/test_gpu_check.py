@@ -21,8 +21,8 @@ def test_a_call_goes_on_where_the_last_ran_out_of_time_and_failures_come_last(tm
         sys.exit(name == "b")
     """
     (tmp_path / "part.py").write_text(textwrap.dedent(code))
-    found = {"PYTHONPATH": str(tmp_path)}
-    parts = [Part(name, ["part", name], lambda: {"figure": 7}, found) for name in "abcd"]
+    script = [sys.executable, tmp_path / "part.py"]
+    parts = [Part(name, [*script, name], lambda: {"figure": 7}) for name in "abcd"]
     file, results = tmp_path / "results.json", {"parts": {}}
     assert gpu_check.run_all(parts, results, file, seconds=5) == gpu_check.UNFINISHED
     assert gpu_check.run_all(parts, json.loads(file.read_text()), file, seconds=600) == 1

@@ -118,6 +118,7 @@ def test_the_queues_loss_in_chunks(length, float64, monkeypatch):
         return -jax.nn.log_softmax(logits)[..., 0].mean()
 
     monkeypatch.setattr(losses, "QUEUE_CHUNK", 8)
+    monkeypatch.setattr(losses, "ACCELERATOR_CHUNK", 8)
     chunked = functools.partial(losses.queue_nce, queues=[queue], temperature=0.01)
     ours, theirs = (
         jax.jit(jax.value_and_grad(each, (0, 1)))(anchors, positives) for each in (chunked, plain)

@@ -328,7 +328,7 @@ def test_running_out_of_memory_says_what_to_lower(photos, tmp_path, monkeypatch)
 def test_a_run_records_what_it_was_trained_with(finished):
     [entry] = json.loads((finished / "provenance.json").read_text())["entries"]
     assert entry["versions"]["jax"] == jax.__version__
-    assert entry["devices"] == {"kind": "cpu", "count": 1, "hosts": 1}
+    assert entry["devices"] == {"kind": jax.devices()[0].device_kind, "count": 1, "hosts": 1}
     head = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True).stdout
     assert (entry["commit"] or "").removesuffix("-dirty") == head.strip()
     assert len(entry["data"]) == 16

@@ -64,6 +64,12 @@ def test_batch_norm_takes_each_micro_batchs_statistics_and_moves_by_their_mean(f
     np.testing.assert_allclose(tiny.flat(statistics), mean, 1e-9)
 
 
+def test_a_hook_may_pass_numpy_views():
+    model, views = tiny.train_step().init(0).model, tiny.batch(0).views.astype(np.float32)
+    found = model.replace(micro_batches=2).features(views)
+    np.testing.assert_allclose(found[0], tiny.encode(model, views), atol=1e-5)
+
+
 def test_no_micro_batch_has_a_single_image():
     def network(chosen):
         return jax.numpy.stack([chosen, 0 * chosen + len(chosen)]), ()
@@ -95,5 +101,5 @@ def test_the_error_gives_a_number_with_which_the_run_goes_on(
     monkeypatch.setattr(memory, "available", lambda: whole / 2)
     flags = tiny.flags(photos, tmp_path, "simclr,finetune", changes | {"train.epochs": 1})
     [remedy] = re.findall(r"--config.train.micro_batches=\d+", refused(*flags))
-    command(*flags, remedy)
+    assert "batch norm sees about" in command(*flags, remedy)
     assert tiny.results(tmp_path)["evaluations"]["knn"]["final"] is not None

@@ -1,6 +1,5 @@
 """Scores a run's stored encoders, and adds what is missing to its results."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -87,13 +86,13 @@ class Scorer(contextlib.AbstractContextManager):
             short = [name for name in self.names.values() if row >= len(entries[name]["rows"])]
             if not (missing or short) or not self.run.has_encoder(task):
                 continue
-            found: dict[str, list[float | None]] = collections.defaultdict(list)
+            means = {}
             for method, scores in self._score(task, missing) if missing else ():
                 self.results.record(self.names[method], row, scores, self.run.stages)
                 self.write()
                 self._evaluator.progress.forget()
-                found[method] += [each.get("top1") for each in scores.values()]
-            means = {m: mean for m, own in found.items() if (mean := metrics.mean(own)) is not None}
+                if (mean := metrics.mean(each.get("top1") for each in scores.values())) is not None:
+                    means[method] = mean
             for name in (name for name in short if row >= len(entries[name]["rows"])):
                 self.results.record(name, row, {}, self.run.stages)  # A row of nulls.
                 self.write()
@@ -243,11 +242,17 @@ class Scorer(contextlib.AbstractContextManager):
         else:
             cache = self.cache
         views = Views(data, plan.augment)
-        training = (
-            Progress(self.run.path / formats.SCORING, plan.checkpoint),
+        progress = Progress(self.run.path / formats.SCORING, plan.checkpoint)
+        return Evaluator(
+            plan.evaluation,
+            views,
+            loader,
+            tasks,
+            plan.seed,
+            cache,
+            progress,
             plan.train.micro_batches,
         )
-        return Evaluator(plan.evaluation, views, loader, tasks, plan.seed, cache, *training)
 
 
 def check_numbers(plan: Plan, held_out: Sequence[bool]) -> None:
