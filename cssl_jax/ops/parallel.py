@@ -33,14 +33,14 @@ def host_shard(batch: np.ndarray) -> np.ndarray:
 def pmapped(fn: Callable[[Any, Any], Any], on: list[Any], donate: bool) -> Any:
     """`fn(state, shard)`, for a batch with an axis of devices in front."""
     donated = (0,) if donate else ()
-    pmap = functools.partial(jax.pmap, fn, AXIS, in_axes=(None, 0), out_axes=None, devices=on)
+    pmap = jax.pmap(fn, AXIS, in_axes=(None, 0), out_axes=None, devices=on, donate_argnums=donated)
     if jax.process_count() > 1:
-        return pmap(donate_argnums=donated)
+        return pmap
     # pmap looks at each array in Python at every call, which takes milliseconds. jit does not.
     mesh = jax.sharding.Mesh(np.array(on), AXIS)
     whole, shared = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P(AXIS)))
     places: dict[str, Any] = {"in_shardings": (whole, shared), "out_shardings": whole}
-    return jax.jit(pmap(), donate_argnums=donated, **places)
+    return jax.jit(pmap, donate_argnums=donated, **places)
 
 
 def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Callable[[Any, Any], T]:

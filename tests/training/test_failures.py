@@ -289,7 +289,7 @@ def test_the_steps_numbers_are_read_only_where_they_are_logged(
 
     monkeypatch.setattr(jax, "device_get", counted)
     assert "Warning" not in command(*tiny.flags(photos, tmp_path))
-    assert reads == [[1], [2, 3, 4, 5, 6]] * 2
+    assert reads == [[1], [6]] * 2
 
 
 def test_what_a_killed_save_left_is_removed_and_a_torn_line_is_passed_over(
