@@ -30,6 +30,21 @@ from cssl_jax.ops import parallel  # noqa: E402
 from cssl_jax.system import accelerators  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case-each", action="store_true", help="the first of each test's cases")
+
+
+@pytest.hookimpl(trylast=True)  # After -m has chosen.
+def pytest_collection_modifyitems(config, items):
+    """All cases stay where they hold us to the authors' code, or to an earlier release."""
+    if config.getoption("--one-case-each"):
+        whole, first = ("test_reference", "test_earlier_runs", "test_api"), {}
+        for item in items:
+            first.setdefault(item.nodeid if item.path.stem in whole else item.function, item)
+        config.hook.pytest_deselected(items=[item for item in items if item not in first.values()])
+        items[:] = first.values()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_directories_and_one_device(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
