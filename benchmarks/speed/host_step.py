@@ -63,7 +63,7 @@ def seconds_per_step(smoke: bool) -> dict[str, float]:
     config = load_config("cifar100:moco,augneg")
     if smoke:
         config.encoder.update(depths=(1,), width=8)
-    plan, steps = resolve(config), 4 if smoke else 200
+    plan, (rounds, steps) = resolve(config), (2, 4) if smoke else (6, 100)
     fields = dataclasses.fields(TrainStep)
     step = _Idle(**{field.name: getattr(plan.train_step, field.name) for field in fields})
     state = step.begin_task(step.state_like([[0]], ended=True), 1, steps, steps)
@@ -77,13 +77,13 @@ def seconds_per_step(smoke: bool) -> dict[str, float]:
 
     with (
         _Ready(from_arrays(["all"], pixels, zeros, zeros > 0, "zeros"), plan.data) as loader,
-        Monitor(0, 0) as monitor,
+        Monitor(0, rounds * steps) as monitor,
     ):
         trainer = Trainer(step, plan.train, loader, monitor)
         sides = {"bare": bare, "ours": lambda s: trainer.train(s.replace(step=np.int32(0)), zeros)}
         turns: dict[str, list[float]] = {name: [] for name in sides}
         state = parallel.replicate(state)
-        for name in [*sides] * (2 if smoke else 8):
+        for name in [*sides] * rounds:
             start = time.perf_counter()
             state = jax.block_until_ready(sides[name](state))
             turns[name].append((time.perf_counter() - start) / steps)
