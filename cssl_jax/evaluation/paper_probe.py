@@ -17,7 +17,7 @@ from cssl_jax.evaluation.metrics import top_k
 from cssl_jax.evaluation.progress import Progress
 from cssl_jax.fields import Count, Fraction, Positive, Probability
 from cssl_jax.models import MLP, Model
-from cssl_jax.objectives.supervised import Supervised
+from cssl_jax.objectives.base import Forward, Objective
 from cssl_jax.ops import parallel
 from cssl_jax.strategies.base import Strategy
 from cssl_jax.training.loop import TrainSettings
@@ -70,30 +70,42 @@ class PaperProbe:
         return top_k(test @ head["kernel"] + head["bias"], classes)
 
 
+class _Linear(Objective):
+    """Cross-entropy of a head on the features that a user gets. Its state is the head's classes."""
+
+    def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
+        [features], head = model.features(batch.views), model.params["head"]["0"]
+        logits = jnp.dot(features, head["kernel"], precision="highest") + head["bias"]
+        labels = jnp.searchsorted(state, batch.labels)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return self.forward(model, {"cross_entropy": jnp.mean(losses)})
+
+
 @dataclasses.dataclass(frozen=True)
 class _Step(TrainStep):
-    """It trains the head alone. The objective's state is the head's classes."""
+    """It trains the head alone."""
 
     probe: PaperProbe = dataclasses.field(default_factory=PaperProbe)
 
     def apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
-        model, labels = state.model, jnp.searchsorted(state.objective, batch.labels)
-        [features], head = model.features(batch.views), model.params["head"]["0"]
+        head = state.model.params["head"]["0"]
+
+        def with_head(head: Any) -> Model:
+            return state.model.replace(params={**state.model.params, "head": {"0": head}})
 
         def loss(head: Any) -> Array:
-            logits = jnp.dot(features, head["kernel"], precision="highest") + head["bias"]
-            return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+            forward = self.objective.loss(with_head(head), state.objective, batch, state.key(0))
+            return forward.terms["cross_entropy"]
 
         value, gradient = parallel.mean(jax.value_and_grad(loss)(head))
         direction, velocity = _MOMENTUM.update(gradient, state.opt_state)
         rate = self.probe.rate(state.step // state.steps_per_epoch)
         head = optax.tree.add_scale(head, -rate, direction)
-        model = model.replace(params={**model.params, "head": {"0": head}})
-        state = state.replace(model=model, opt_state=velocity, step=state.step + 1)
+        state = state.replace(model=with_head(head), opt_state=velocity, step=state.step + 1)
         return state, {"loss": value, "the probe's norm": optax.tree.norm(head)}
 
 
 @functools.lru_cache(maxsize=4)
 def _step(probe: PaperProbe, encoder: nn.Module, views: Views, devices: tuple) -> _Step:
     """Cached, and with it the compiled step."""
-    return _Step(encoder, Supervised(), Strategy(), Optimizer(), views, probe=probe)
+    return _Step(encoder, _Linear(), Strategy(), Optimizer(), views, probe=probe)
