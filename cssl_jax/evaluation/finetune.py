@@ -45,10 +45,10 @@ class FineTuning:
         progress: Progress,
     ) -> Model:
         """The tuned copy of the encoder, and its head over the classes of `images`."""
-        step = _train_step(self, encoder.modules["encoder"], data, tuple(parallel.devices()))
+        module, devices = encoder.modules["encoder"], tuple(parallel.devices())
+        step = _train_step(self, module, data, encoder.micro_batches, devices)
         settings = TrainSettings(self.epochs, self.batch_size)
         state = step.init(seed, encoder.only("encoder"))
-        state = state.replace(model=state.model.replace(micro_batches=encoder.micro_batches))
         lengths = settings.length(len(images)), steps_per_epoch(len(images), self.batch_size)
         state = step.begin_task(state, 0, *lengths, loader.dataset.classes_of(images))
         return progress.train(
@@ -60,7 +60,7 @@ class FineTuning:
 
 @functools.lru_cache(maxsize=2)
 def _train_step(
-    recipe: FineTuning, encoder: nn.Module, data: DataSettings, devices: tuple
+    recipe: FineTuning, encoder: nn.Module, data: DataSettings, micro_batches: int, devices: tuple
 ) -> TrainStep:
     """Cached, and with it the compiled step."""
     objective = Supervised(recipe.label_smoothing, recipe.mixup, recipe.cutmix, recipe.drop_path)
@@ -75,4 +75,4 @@ def _train_step(
         layer_decay=recipe.layer_decay,
     )
     views = Views(data, crop_and_flip(recipe.crop_scale_from, recipe.flip_probability), count=1)
-    return TrainStep(encoder, objective, Strategy(), optimizer, views)
+    return TrainStep(encoder, objective, Strategy(), optimizer, views, micro_batches=micro_batches)

@@ -30,9 +30,8 @@ class Swin(Transformer):
             window = min(self.window, grid)
             for i in range(depth):
                 layout = Layout(grid, spacing, window, window // 2 * (i % 2) * (grid > window))
-                shape = BlockShape(self.width << stage, self.heads << stage, layout)
-                blocks[f"layers.{stage}.blocks.{i}"] = shape._replace(
-                    query_stride=self.query_stride
+                blocks[f"layers.{stage}.blocks.{i}"] = BlockShape(
+                    self.width << stage, self.heads << stage, layout, query_stride=self.query_stride
                 )
         return blocks
 
