@@ -14,11 +14,17 @@ from cssl_jax.config import recipes
 
 
 def get_config(methods: str = "whiten") -> ConfigDict:
-    config = recipes.pretrained(methods if "," in methods else f"{methods},finetune")
+    if "," not in methods:  # Without the anchor, training makes the encoder worse on other images.
+        trains = recipes.pretrained(f"{methods},finetune").train.steps
+        methods += ",anchor" if trains else ",finetune"
+    config = recipes.pretrained(methods)
+    if (config.objective.name, config.strategy.name) == ("simclr", "anchor"):
+        config.objective.temperature = 0.07
+    config.data.min_images = 10  # Fewer new ones are too few to train weights on, and wait.
     config.encoder.init_from = "facebook/dinov2-small"
     config.data.update(name="folder", test_crop=1.0, fit="stretch", unreadable="skip")
-    config.scenario.update(kind="auto", num_tasks=1)
+    config.scenario.update(kind="auto", num_tasks=1, grows=True)
     config.evaluation.update(methods=("knn", "five_shot", "linear"), pixels="embed", compare=True)
-    config.evaluation.batch_size = 32
+    config.evaluation.batch_size = 64
     config.guard.mode = "on"
     return config

@@ -16,13 +16,11 @@ import cssl_jax
 def get_config(methods: str = "whiten") -> ConfigDict:
     config = cssl_jax.load_config(f"adapt:{methods}")
     if config.train.steps:  # The objective trains the weights.
-        config = config if "," in methods else cssl_jax.load_config(f"adapt:{methods},anchor")
         config.train.whiten_strength = 0.5  # The map cannot see the tasks that are gone.
     if config.objective.name == "simclr":
         config.objective.temperature = 0.07
-    config.scenario.update(kind="stream", num_tasks=0)
+    config.scenario.update(kind="stream", num_tasks=0, grows=False)
     # A task's score then means the same, whichever other tasks' images are still there.
     config.evaluation.scope = "per_task"
     config.evaluation.recent_tasks = 3  # A new task costs the same, however many came before.
-    config.data.min_images = 10
     return config

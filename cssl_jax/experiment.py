@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -89,12 +90,12 @@ class _Learner:
         plan, state, stages = self.plans[stage], None, self.run.history.kept(stage)
         if not self.training:
             state, stages = self.run.transform_state(stage, [len(own) > 0 for own in self.images])
-        images = np.concatenate([self.images[i] for i in [*stages, stage]])
-        if not plan.transform or not (state or len(images)):
+        deliveries = [self.images[i] for i in [*stages, stage] if len(self.images[i])]
+        if not plan.transform or not (state or deliveries):
             return candidate
         transform = dataclasses.replace(plan.transform, strength=fraction * plan.transform.strength)
         views = transform.views_for(plan.augment, plan.seed)
-        encoder, state = transform.fit(state, candidate.encoder, self.store, images, views)
+        encoder, state = transform.fit(state, candidate.encoder, self.store, deliveries, views)
         # Once the weights have moved, no earlier task's state holds.
         return candidate._replace(encoder=encoder, transform_state=None if self.training else state)
 
@@ -107,7 +108,7 @@ class _Learner:
             if own:
                 run.write_tensors(formats.HEADS, task, own)
         if kept.transform_state:
-            run.write_transform_state(task, kept.transform_state)
+            run.write_transform_state(stage, kept.transform_state)
         run.write_encoder(formats.ENCODERS, task, kept.encoder)
         self.monitor.skip_to(sum(run.steps[: stage + 1]))
 
@@ -115,6 +116,7 @@ class _Learner:
 @explaining_memory()
 def train(config: Config, path: Path, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Starts, resumes or continues the run at `path`."""
+    began = time.monotonic()
     preflight.announce_devices()
     paths.refresh(path)
     resume.check_hosts(config)
@@ -143,7 +145,7 @@ def train(config: Config, path: Path, callbacks: Sequence[Callback] = ()) -> Out
                     _score(scorer, monitor)
             else:
                 log.info("Run directory: %s", path)
-                _learn_tasks(run, plan, tasks, store, scorer, callbacks)
+                _learn_tasks(run, plan, tasks, store, scorer, callbacks, began)
             new = [verdict for stage, verdict in run.history.verdicts.items() if stage >= trained]
             return _close(scorer, data)._replace(verdicts=new)
 
@@ -155,6 +157,7 @@ def _learn_tasks(
     store: FeatureStore,
     scorer: Scorer,
     callbacks: Sequence[Callback],
+    began: float,
 ) -> None:
     images = [np.concatenate([tasks[i].train for i in stage]) for stage in run.stages]
     plans, first = run.plans(plan), run.trained_stages()
@@ -168,7 +171,7 @@ def _learn_tasks(
             first, run_step = at.task + at.ended, at.run_step
         run.forget_from(first, scorer.results)
         preflight.record_environment(run, run_step)
-        preflight.announce(run, plans[first], store, tasks, first, run_step)
+        preflight.announce(run, plans[first], store, tasks, first, run_step, began)
         monitor = closing.enter_context(Monitor(run_step, sum(run.steps), run.path, callbacks))
         if run_step == sum(run.steps[:first]):  # No stage is under way.
             if first and not run.has_encoder(run.encoder_tasks[first]):
@@ -194,7 +197,7 @@ def evaluate(run: Run, plan: Plan, baseline: Run | None) -> Outcome:
     run = run.settled()
     with contextlib.ExitStack() as closing:
         closing.enter_context(Run.lock(run.path))
-        if run.is_stream and not plan.evaluation.transfer:
+        if run.is_open_ended and not plan.evaluation.transfer:
             run = resume.with_current_labels(run, plan)
         scorer = closing.enter_context(Scorer(run, plan))
         if baseline:

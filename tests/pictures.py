@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from cssl_jax.data.dataset import UNLABELLED
+from cssl_jax.data.scenarios import Scenario
 from cssl_jax.data.settings import DataSettings
 from cssl_jax.runs import stream
 
@@ -24,7 +25,10 @@ def numbered(*folders, count=5):
 
 
 def read(path, history=None, **settings):
-    return stream.read(DataSettings(path=str(path), **settings), (), history)
+    scenario = Scenario("stream" if history else "auto")
+    return stream.read(
+        DataSettings(path=str(path), **settings), scenario, history or stream.History()
+    )
 
 
 def listed(data, root, images=None):

@@ -41,11 +41,12 @@ def write_run(path, photos, changes=None, methods="moco,augneg", stored=(None, 0
     return path, models
 
 
-def write_encoder(run, task, model, map_seed=None):
+def write_encoder(run, task, model, map_seed=None, joined=False):
     """With `map_seed` it gets a random linear map, far from the identity."""
     encoder = Encoder(model, run.plan.data)
     if map_seed is not None:
-        rng, size = np.random.default_rng(map_seed), model.feature_dim
+        size = sum(model.joined_widths) if joined else model.feature_dim
+        rng = np.random.default_rng(map_seed)
         kernel = np.eye(size) + rng.normal(0, size**-0.5, (size, size)) / 2
         linear_map = LinearMap(np.float32(kernel), np.float32(rng.normal(size=size)))
         encoder = dataclasses.replace(encoder, linear_map=linear_map)

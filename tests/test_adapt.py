@@ -1,9 +1,11 @@
 """`adapt` and `adapt_stream`, from a tiny model that stands for the download."""
 
+import functools
 import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import streams
@@ -14,7 +16,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
 from stored_runs import write_run
-from whitened import by_the_formula
+from whitened import assert_same_but_for_signs, by_the_formula, on_blocks
 
 import cssl_jax
 from cssl_jax.cli.export import export
@@ -22,6 +24,7 @@ from cssl_jax.data.shuffling import folds
 from cssl_jax.evaluation import harm
 from cssl_jax.features.store import FeatureStore
 from cssl_jax.features.whitening import Whitening
+from cssl_jax.runs.run import Run
 
 VIEW = {"data.image_size": 8, "data.mean": "0.3,0.5,0.6"}
 
@@ -51,11 +54,11 @@ def computed(monkeypatch):
     found, compute = [], FeatureStore.compute
 
     def counting(store, encoder, images, view):
-        if len(images) != 3 * store.batch_size:  # Those are timed, for the estimate.
-            found.extend((store.dataset.name(i), view.kind) for i in images)
+        found.extend((store.dataset.name(i), view.kind) for i in images)
         return compute(store, encoder, images, view)
 
     monkeypatch.setattr(FeatureStore, "compute", counting)
+    monkeypatch.setattr(FeatureStore, "seconds_per_image", lambda *_: 0)  # It fills three batches.
     return found
 
 
@@ -64,21 +67,39 @@ def embedded(run, folder, task=None):
     return cssl_jax.load_encoder(run, task)(files), [file.parent.name for file in files]
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-def test_whiten_is_the_formula_on_each_image_once(devices, adapt, command, use_devices, tmp_path):
+def joined(run, images):
+    """The pretrained model's pooled maps of its two stages."""
+    encoder = Run.open(run).encoder(None)
+    model, pixels = encoder.model, (images / 255 - encoder.data.mean) / encoder.data.std
+    variables = {"params": model.params["encoder"], "batch_stats": model.batch_stats["encoder"]}
+    forward = functools.partial(model.modules["encoder"].apply, method="forward_intermediates")
+    maps = jax.jit(lambda x: forward(variables, x, False, [0, 1]))(pixels[None])
+    return np.hstack([np.mean(np.asarray(each[0]), axis=(1, 2)) for each in maps])
+
+
+@pytest.mark.parametrize(("devices", "source"), [(1, "blocks"), (4, "blocks"), (1, "last_block")])
+def test_whiten_is_the_formula_on_each_image_once(
+    devices, source, adapt, command, use_devices, tmp_path
+):
     """The one view that these keys leave is the mirror image, which needs none of our code."""
     use_devices(devices)
-    data = tiny.write_folders(tmp_path / "data", train=11, size=(8, 8))  # 44 images, in 2 batches.
+    data = tiny.write_folders(tmp_path / "data", train=21, size=(8, 8))  # 84 images, in 2 batches.
     mirror = {"crop_scale_from": 1, "jitter_probability": 0, "flip_probability": 1}
     changes = {f"augment.{key}": value for key, value in mirror.items()}
-    command(*adapt(data, changes=changes | {"data.canvas_scale": 1, "evaluation.methods": ""}))
-
+    changes |= {"data.canvas_scale": 1, "evaluation.methods": "", "train.whiten_from": source}
     images = tiny.pixels(data / "train")
-    start = cssl_jax.load_encoder(tmp_path / "run", "start")
-    expected = by_the_formula(start(images), start(images[:, :, ::-1]), start(images))
-    np.testing.assert_allclose(cssl_jax.load_encoder(tmp_path / "run")(images), expected, atol=1e-4)
-    assert abs(expected - start(images)).mean() > 0.1
-    assert streams.weights(tmp_path / "run", 0, "transforms")["count"] == 44
+    if source == "blocks":  # A copy counts once.
+        shutil.copy(data / "train/class0/0.png", data / "train/class0/copy.png")
+    command(*adapt(data, changes=changes | {"guard.mode": "off"}))
+
+    found = cssl_jax.load_encoder(tmp_path / "run")(images)
+    x, v = (joined(tmp_path / "run", each) for each in (images, images[:, :, ::-1]))
+    if source == "blocks":
+        assert_same_but_for_signs(found, on_blocks([(x, v)], [6, 12], x), atol=1e-4)
+    else:
+        np.testing.assert_allclose(found, by_the_formula(x[:, 6:], v[:, 6:], x[:, 6:]), atol=1e-4)
+    assert found.std(axis=0).max() > 0.5
+    assert streams.weights(tmp_path / "run", 0, "transforms")["count"] == 84
 
 
 @pytest.mark.slow
@@ -98,6 +119,47 @@ def test_the_order_of_tasks_the_names_and_the_batches_make_no_difference(
         np.testing.assert_allclose(found, joint, atol=1e-4)
     command(*adapt(photos, "seed", unscored | {"seed": 1}))
     assert abs(embedded(tmp_path / "seed", photos / "test")[0] - joint).max() > 0.01
+
+
+def test_adapt_goes_on_when_its_folder_has_grown(adapt, command, refused, computed, tmp_path):
+    """Both parts are too small for neighbours, so the map is that of all the images at once."""
+    data, run = tiny.write_folders(tmp_path / "data", train=15, size=(9, 9)), tmp_path / "run"
+    changes = {"evaluation.methods": "knn", "guard.mode": "off"}
+    command(*adapt(data, "whole", changes | {"data.cache_gb": 0}))
+    late = [*data.glob("train/*/1[34].png"), *data.glob("test/*/3.png")]
+    contents = {file: file.read_bytes() for file in late}
+    for file in late:
+        file.unlink()
+    command(*adapt(data, changes=changes))
+    command("embed", run, data / "test", f"--out={tmp_path}/old.npz")
+    command("embed", run, data / "test", f"--out={tmp_path}/start.npz", "--task=start")
+    before = tiny.results(run)["evaluations"]["knn"]["accuracy"]
+
+    for file, content in contents.items():
+        file.write_bytes(content)
+    computed.clear()
+    command("train", f"--workdir={run}")
+    assert {name for name, _ in computed} == {*map(str, late)} and len(computed) == 2 * 8 + 4
+    sizes = [(task["train_images"], task["test_images"]) for task in tiny.results(run)["tasks"]]
+    assert sizes == [(52, 12), (8, 4)]
+    first, second = tiny.results(run)["evaluations"]["knn"]["accuracy"]
+    assert first == [*before[0], None] and None not in second
+    found, expected = (embedded(each, data)[0] for each in (run, tmp_path / "whole"))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert "has finished" in command(*adapt(data, changes=changes))
+
+    command("embed", run, tmp_path / "old.npz", f"--out={tmp_path}/new.npz")
+    carried = np.load(tmp_path / "new.npz")
+    fresh = cssl_jax.load_encoder(run)(carried["paths"].tolist())
+    np.testing.assert_allclose(carried["features"], fresh, atol=1e-4)
+    assert "--task=start" in refused(
+        "embed", run, tmp_path / "start.npz", f"--out={tmp_path}/x.npz"
+    )
+
+    other = tiny.write_folders(tmp_path / "other/data", size=(7, 7))
+    assert "--workdir" in refused(*adapt(other, changes=changes))
+    shutil.rmtree(data)
+    assert "k-NN" in command("evaluate", run)  # Stored scores need no images.
 
 
 def test_a_stopped_fit_goes_on_from_the_stored_features(
@@ -357,6 +419,7 @@ def test_trained_weights_with_a_map_from_the_images_at_hand(adapt, photos, comma
     assert moved == {n for n in start if n.startswith("layer2.") and "running" not in n}
 
     command(*adapt(photos, "mapped", changes | {"train.whiten": True}, "adapt:simclr"))
+    assert Run.open(tmp_path / "mapped").plan.strategy_name == "anchor"
     command(*adapt(photos, "chained", {"encoder.init_from": tmp_path / "plain"}))
     mapped, chained = (embedded(tmp_path / run, photos)[0] for run in ("mapped", "chained"))
     np.testing.assert_allclose(mapped, chained, atol=1e-5)

@@ -16,7 +16,7 @@ from cssl_jax.training.step import TrainStep
 
 def test_results_have_the_documented_form(finished):
     results = tiny.results(finished)
-    assert results["format_version"] == 2
+    assert results["format_version"] == 3
     counts = {"train_images": 24, "test_images": 8, "held_out": False}
     assert results["tasks"] == [{"name": n, **counts} for n in ("class0, class1", "class2, class3")]
     assert list(results["evaluations"]) == ["linear", "knn"]

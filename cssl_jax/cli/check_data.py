@@ -44,15 +44,14 @@ def check_data(
 
 def check(plan: Config, out: Output | None = None) -> tuple[str, bool]:
     """The text to print, and whether a new run would start."""
-    history = stream.History() if plan.scenario.is_open_ended else None
     try:
-        dataset = stream.read(plan.data, plan.scenario.domains, history)
+        dataset = stream.read(plan.data, plan.scenario, stream.History())
     except UserError as error:
         return _text([_verdict([str(error)])]), False
 
     refusals, tasks = list[str](), list[Task]()
     try:
-        readers.require_readable(dataset, plan.data, may_be_empty=history is not None)
+        readers.require_readable(dataset, plan.data, plan.scenario.kind == "stream")
     except UserError as error:
         refusals.append(str(error))
     is_refused = bool(refusals)

@@ -1,8 +1,12 @@
 """`cssl-jax embed`, and the steps that `search` and `classify` share with it."""
 
+import collections
 import contextlib
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from cssl_jax.cli.outputs import Output, has_content, open_out
@@ -14,7 +18,7 @@ from cssl_jax.features.encoder import Encoder, batch_size
 from cssl_jax.features.index import FeatureFile
 from cssl_jax.features.store import FeatureStore
 from cssl_jax.runs.run import Run, when
-from cssl_jax.system import paths, process
+from cssl_jax.system import hosts, paths, process
 
 
 def embed(
@@ -30,29 +34,76 @@ def embed(
 ) -> str:
     """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
     opened, source = open_run(run), paths.locate(images)
-    chosen, target = opened.select(task, adapters), open_out(out, "embed", overwrite, ".npz")
-    with target.lock():
+    hosts.require_same((paths.locate(out).name, task, adapters), "flags")
+    chosen = opened.select(task, adapters)
+    with contextlib.ExitStack() as held:
+
+        @functools.cache  # Only the first host calls it.
+        def target() -> Output:
+            own = open_out(out, "embed", overwrite, ".npz")
+            held.enter_context(own.lock())
+            return own
+
         if source.suffix.lower() != ".npz" or source.is_dir():
             how = update or append, append, skip_unreadable
             count, notes = _embed(opened, chosen.encoder, source, target, *how)
         elif update or append:
             raise UserError("--update and --append take images. To convert a file, leave them out.")
         else:
-            old, encoder = opened.converted(FeatureFile.open(source), chosen.encoder)
-            names, digests = old.file.names(), old.file.digests()
-            _check_rows(target, _earlier(target), encoder, names, digests)
-            index.write(target.path, encoder, old.blocks(), names, digests, old.file)
-            count, made = old.file.shape[0], when(old.file.record.get("task"))
-            notes = [f"The features are converted from those of the encoder {made}."]
+            count, notes = hosts.from_first(
+                lambda: _convert(opened, chosen.encoder, source, target())
+            )
     if chosen.can_attach:
         words = "attached." if adapters else "not attached. To attach them, pass --adapters."
         notes.append(f"The task's adapters are {words}")
     shape = f"{count:,} × {chosen.encoder.feature_dim:,}"
-    lines = [*notes, chosen.about, f"Wrote features ({shape}) and paths to {target.path}"]
+    lines = [*notes, chosen.about, f"Wrote features ({shape}) and paths to {paths.locate(out)}"]
     return "\n".join(map(printable, lines))
 
 
+def _convert(run: Run, encoder: Encoder, source: Path, target: Output) -> tuple[int, list[str]]:
+    old, encoder = run.converted(FeatureFile.open(source), encoder)
+    names, digests = old.file.names(), old.file.digests()
+    _check_rows(target, _earlier(target), encoder, names, digests)
+    index.write(target.path, encoder, old.blocks(), names, digests, old.file)
+    made = when(old.file.record.get("task"))
+    return old.file.shape[0], [f"The features are converted from those of the encoder {made}."]
+
+
 def _embed(
+    run: Run,
+    encoder: Encoder,
+    source: Path,
+    target: Callable[[], Output],
+    reuse: bool,
+    append: bool,
+    skip_unreadable: bool,
+) -> tuple[int, list[str]]:
+    """The first host decides and writes. The others compute their share of each batch."""
+    read = functools.cache(
+        lambda: _read(run, encoder, source, target(), reuse, append, skip_unreadable)
+    )
+    ends, missing = hosts.from_first(
+        lambda: (read()[0].pixel_range, index.missing(*read()[:2]).tolist())
+    )
+    own = encoder.with_data(pixel_range=tuple(ends))
+    dataset = read()[0] if hosts.is_first() else readers.images(source, own.data, skip_unreadable)
+    hosts.require_same(dataset.digests.tolist(), "images")
+    count, written, notes = len(dataset.labels), 0, list[str]()
+    with FeatureStore(dataset, own.data, batch_size(count) * jax.process_count()) as store:
+        new = store.blocks(own, np.array(missing, int))
+        if hosts.is_first():
+            _, old, notes = read()
+            written = index.embed(target().path, own, dataset, new, old, append)
+        else:
+            collections.deque(new, maxlen=0)
+    if reuse:
+        computed = number_of(store.computed, "row")
+        notes.append(f"Computed {computed}, and reused {count - store.computed:,}.")
+    return hosts.from_first(lambda: (written, notes))
+
+
+def _read(
     run: Run,
     encoder: Encoder,
     source: Path,
@@ -60,7 +111,8 @@ def _embed(
     reuse: bool,
     append: bool,
     skip_unreadable: bool,
-) -> tuple[int, list[str]]:
+) -> tuple[Dataset, index.Converted | None, list[str]]:
+    """The images, the rows to reuse, and notes. It refuses what would lose a row."""
     listed, notes, old = readers.find(source, encoder.data), list[str](), None
     if append and has_content(target.path):  # Its rows are wanted, so nothing may overwrite it.
         FeatureFile.open(target.path)
@@ -80,13 +132,7 @@ def _embed(
         notes += index.changes(file, dataset, append)
     else:
         _check_rows(target, earlier, encoder, [*map(str, dataset.images)], dataset.digests)
-    encoder, count = encoder.with_data(pixel_range=dataset.pixel_range), len(dataset.labels)
-    with FeatureStore(dataset, encoder.data, batch_size(count)) as store:
-        written = index.embed(target.path, encoder, store, old, append)
-    if reuse:
-        computed = number_of(store.computed, "row")
-        notes.append(f"Computed {computed}, and reused {count - store.computed:,}.")
-    return written, notes
+    return dataset, old, notes
 
 
 def _earlier(target: Output) -> FeatureFile | None:

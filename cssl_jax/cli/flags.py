@@ -79,12 +79,6 @@ def _parser(version: str) -> argparse.ArgumentParser:
     about = "a fine-tuning run to measure plasticity against"
     evaluate.add_argument("--baseline", metavar="RUN", help=about)
 
-    for each in train, evaluate:
-        group = each.add_argument_group("several hosts, where no launcher names them")
-        group.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address")
-        group.add_argument("--num-hosts", type=int, metavar="N")
-        group.add_argument("--host-id", type=int, metavar="I", help="this host's number, from 0")
-
     images = "a folder, shards, a CSV manifest or one image"
     embed = command("embed", "write the features of images, or convert stored ones to this encoder")
     search = command("search", "find the stored images that are most like each of some others")
@@ -128,6 +122,11 @@ def _parser(version: str) -> argparse.ArgumentParser:
     check.add_argument("--config", default="folder", help="such as stream (default: folder)")
     check.add_argument("--out", metavar="FILE.html", help="also show the images on a page")
 
+    for each in train, evaluate, embed:
+        group = each.add_argument_group("several hosts, where no launcher names them")
+        group.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address")
+        group.add_argument("--num-hosts", type=int, metavar="N")
+        group.add_argument("--host-id", type=int, metavar="I", help="this host's number, from 0")
     for each in embed, search, classify, export, report, check, sweep:
         about = "replace --out even if it was edited, or its images are gone"
         each.add_argument("--overwrite", action="store_true", help=about)

@@ -61,6 +61,7 @@ def _describe(run: RunStore) -> dict[str, Any]:
     names = (
         stream.inbox_names(DataSettings(**run.record["config"]["data"])) if run.is_stream else []
     )
+    present = names if run.is_stream else [*history.waiting, *history.passed_over]
     known = {*(task["name"] for task in run.tasks), *history.waiting, *history.passed_over}
     return {
         "current": current if run.has_encoder(copy) else None,
@@ -69,6 +70,6 @@ def _describe(run: RunStore) -> dict[str, Any]:
         "tasks": tasks,
         "next_changes": history.changes.get(len(run.stages), {}),
         "new": [name for name in names if name not in known],
-        "waiting": {name: why for name, why in history.waiting.items() if name in names},
-        "passed_over": {name: why for name, why in history.passed_over.items() if name in names},
+        "waiting": {name: why for name, why in history.waiting.items() if name in present},
+        "passed_over": {name: why for name, why in history.passed_over.items() if name in present},
     }

@@ -83,7 +83,7 @@ def may_change(key: str, old: Any, new: Any) -> bool:
         return all(isinstance(each, float) for each in (new if isinstance(new, tuple) else [new]))
     if key == "train.epochs":
         return bool(old and new)
-    if key in ("train.precision", "train.protect_start"):
+    if key in ("train.precision", "train.protect_start", "train.whiten_from"):
         return False
     return is_free(key) or section in ("train", "optimizer", "augment", "guard")
 

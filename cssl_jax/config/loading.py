@@ -88,7 +88,8 @@ def digest_name(config: Config) -> str:
     # Only what differs from the defaults, so that a later release's new keys change no name.
     usual = recipes.defaults(f"{config.objective_name},{config.strategy_name}")
     changed = {key: value for key, value in config.flat().items() if value != usual.get(key)}
-    changed.pop("data.fit", None)  # `adapt`'s earlier runs, which crop, keep their names.
+    for key in "data.fit", "scenario.grows":  # `adapt`'s runs from before these keep their names.
+        changed.pop(key, None)
     values = [f"{key}={value}" for key, value in sorted(changed.items()) if not keys.is_free(key)]
     parts = [*values, Path(config.data.path).name, *config.plugin_words.values(), *_place(config)]
     return safe_name(f"{'-'.join(config.method_names)}-{digest(parts)[:8]}")
@@ -96,7 +97,7 @@ def digest_name(config: Config) -> str:
 
 def _place(config: Config) -> Iterable[str]:
     """A stream would take another folder of the same name for its own later tasks."""
-    if config.scenario.is_open_ended:
+    if config.scenario.kind == "stream":
         yield digest([str(paths.absolute(config.data.path))])[:8]
 
 

@@ -1,7 +1,7 @@
 """A config as typed values. The fields of its sections are the config's keys.
 
-A stored config that lacks a key takes the field's default, so the default of a new field must
-be the behaviour from before it existed.
+A stored config that lacks a key takes the field's default. So the default of a new field must
+be the behaviour from before it existed, unless runs/migrations.py sets that.
 """
 
 import csv
@@ -42,6 +42,7 @@ class TaskSettings(TrainSettings):
 
     whiten: bool = False  # Whether each trained encoder gets the `transform`.
     whiten_strength: fields.Fraction = 1.0
+    whiten_from: Literal["blocks", "last_block"] = "blocks"  # With or without an objective.
     transform: Literal[*names.TRANSFORMS] = "whiten"  # type: ignore[valid-type]
 
 
@@ -108,10 +109,12 @@ class Config:
     def transform(self) -> Transform | None:
         """What is fitted after each task."""
         if isinstance(self.objective, Transform) and not self.trains_weights:
-            return self.objective
-        if self.train.whiten:
-            return names.TRANSFORMS[self.train.transform](strength=self.train.whiten_strength)
-        return None
+            chosen = self.objective
+        elif self.train.whiten:
+            chosen = names.TRANSFORMS[self.train.transform](strength=self.train.whiten_strength)
+        else:
+            return None
+        return chosen if self.train.whiten_from == "blocks" else chosen.on_last_block()
 
     @property
     def has_adapters(self) -> bool:

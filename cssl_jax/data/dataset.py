@@ -177,7 +177,7 @@ class Dataset:
         return np.array([image.digest() for image in self.images], np.uint64)
 
     @functools.cached_property
-    def _pictures(self) -> np.ndarray:
+    def pictures(self) -> np.ndarray:
         return np.array([image.picture() for image in self.images], np.uint64)
 
     @functools.cached_property
@@ -187,7 +187,7 @@ class Dataset:
         Such images are not independent. So they are one unit in every split, fold and interval.
         """
         count = len(self.labels)
-        keys = [self._pictures] if self.groups_copies else []
+        keys = [self.pictures] if self.groups_copies else []
         keys += [] if self.groups is None else [self.groups]
         links = scipy.sparse.eye_array(count)
         for key in keys:
@@ -200,7 +200,7 @@ class Dataset:
         """Without the later copies of an image that have its label."""
         if not self.groups_copies:
             return images
-        keys = self._pictures[images] ^ self.labels[images].astype(np.uint64)
+        keys = self.pictures[images] ^ self.labels[images].astype(np.uint64)
         return images[firsts(keys) == np.arange(len(images))]
 
     @property

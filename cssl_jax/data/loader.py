@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Callable, Generator
 from typing import Self
 
-import grain
 import numpy as np
 
 from cssl_jax.data.batch import Batch
@@ -90,6 +89,8 @@ class Loader(contextlib.AbstractContextManager):
     def _stream(self, steps: range, batch: Callable[[int], Batch]) -> Generator[Batch]:
         if not steps:
             return
+        import grain  # Slow to import, and stored features need no image.
+
         # Threads suffice: Pillow and the cache do their work without the interpreter's lock.
         options = grain.ReadOptions(self._workers, prefetch_buffer_size=self._workers)
         batches = grain.MapDataset.range(steps.start, steps.stop, steps.step).map(batch)

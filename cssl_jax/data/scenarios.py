@@ -67,22 +67,32 @@ class Scenario:
     skipped: Natural = 0  # So many of the first tasks are left out altogether.
     held_out: Natural = 0  # So many of the last tasks are scored but not trained.
     fraction: Fraction = 1.0
+    grows: bool = False  # Where all the data are one task, whether later images are further ones.
 
     def __post_init__(self) -> None:
         for key, names in ("classes", self.classes), ("domains", self.domains):
             if twice := [name for name, n in collections.Counter(names).items() if n > 1]:
                 raise UserError(f"scenario.{key} names {some(twice)} twice. Name each once.")
-        fixed = [k for k in ("classes", "domains", "skipped", "held_out") if getattr(self, k)]
-        if fixed and self.kind == "stream":
+        if (fixed := self._choices) and self.kind == "stream":
             raise UserError(f"A stream trains on all its folders. Leave scenario.{fixed[0]} unset.")
+
+    @property
+    def _choices(self) -> list[str]:
+        return [key for key in ("classes", "domains", "skipped", "held_out") if getattr(self, key)]
+
+    @property
+    def is_growing(self) -> bool:
+        return self.grows and (self.kind, self.num_tasks) == ("auto", 1) and not self._choices
 
     @property
     def is_open_ended(self) -> bool:
         """Whether tasks may be added to a run, and the images of its earlier ones be gone."""
-        return self.kind == "stream"
+        return self.kind == "stream" or self.is_growing
 
     def kind_for(self, dataset: Dataset) -> str:
         """`auto` is the data's own tasks, or else classes, or else random parts."""
+        if self.is_open_ended:
+            return "stream"
         if self.kind != "auto":
             return self.kind
         if dataset.domain_names and self.num_tasks in (0, len(dataset.domain_names)):
@@ -92,7 +102,9 @@ class Scenario:
     def describe(self, dataset: Dataset) -> str:
         """What a task is, and how to choose otherwise where that was left open."""
         kind = self.kind_for(dataset)
-        if kind == "stream":
+        if self.is_growing and len(dataset.domain_names) > 1:
+            return "The images that were added since a `train` are a task of their own."
+        if self.kind == "stream":
             other = " If the folders are classes, use --config=adapt or folder."
             return f"Each task is the next in the stream.{'' if dataset.classes else other}"
         if self.num_tasks == 1:

@@ -44,10 +44,10 @@ class DataSettings:
     cache_dir: str = ""
     cache_gb: NonNegative = 10.0
     workers: Count = 4
-    # Of a stream: names that are no tasks, the size of a folder that need not wait, and what to do
-    # with images that come late.
+    # Of a stream: names that are no tasks, and the size of a folder that need not wait.
     ignore: tuple[str, ...] = ()
     min_images: Natural = 0
+    # `train` also takes a path that has none of the run's tasks. `ignore` declines late images.
     new_images: Literal["ask", "train", "ignore"] = "ask"
     layout: str = "auto"  # Or a name in layouts/registry.py.
     companions: Literal["skip", "keep"] = "skip"  # Such as masks.

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.special
+import scipy
 
 from cssl_jax.data.batch import Batch, Views
 from cssl_jax.data.scenarios import Task

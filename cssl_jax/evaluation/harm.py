@@ -14,7 +14,7 @@ from cssl_jax.system import paths
 from cssl_jax.system.formats import Comparison
 
 VISIBLE_FALL = 3  # Points. A set should be large enough to show such a fall.
-NEIGHBOURS, _VOTERS, _TEMPERATURE = 10, 20, 0.07
+_VOTERS, _TEMPERATURE = 20, 0.07
 _TAIL, _Z = 0.1, 1.2816  # One-sided, 90%.
 FEWEST_IMAGES = 67  # Chance explains one lost image. In fewer, two are more than the visible fall.
 
@@ -92,9 +92,3 @@ def hits(rows: np.ndarray, labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     cosines, index = neighbours.nearest_others(rows, _VOTERS, units)
     votes = neighbours.vote(cosines, labels[index], len(classes), _TEMPERATURE)
     return votes.argmax(axis=1) == labels
-
-
-def drift(before: np.ndarray, after: np.ndarray) -> float:
-    """The percentage of each image's nearest neighbours that are others now."""
-    old, new = (neighbours.nearest_others(rows, NEIGHBOURS)[1] for rows in (before, after))
-    return round(100 * float((old[:, :, None] != new[:, None]).all(axis=2).mean()), 1)

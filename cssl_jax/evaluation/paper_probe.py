@@ -82,7 +82,8 @@ class _Linear(Objective):
     """Cross-entropy of a head on the features that a user gets. The state has any linear map."""
 
     def loss(self, model: Model, state: Any, batch: Batch, key: Array) -> Forward:
-        [features], _ = model.apply("encoder", batch.views, train=False)
+        is_joined = bool(state["map"]) and len(state["map"][0]) > model.feature_dim
+        [features], _ = model.apply("encoder", batch.views, train=False, joined=is_joined)
         if state["map"]:
             features = jnp.dot(features, state["map"][0], precision="highest") + state["map"][1]
         head = model.params["head"]["0"]

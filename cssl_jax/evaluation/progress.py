@@ -11,7 +11,6 @@ import numpy as np
 from cssl_jax.data.loader import Loader
 from cssl_jax.models import Model
 from cssl_jax.system import hosts, storage
-from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.loop import Trainer, TrainSettings
 from cssl_jax.training.monitor import Monitor
 from cssl_jax.training.positions import CheckpointSettings
@@ -42,6 +41,8 @@ class Progress:
         activity: str,
     ) -> Model:
         """The model after a task that has begun. `recipe` is the config's `section`."""
+        from cssl_jax.training.checkpoints import Checkpoints  # Orbax is slow to import.
+
         with contextlib.ExitStack() as closing:
             checkpoints = None
             if self.directory:

@@ -1,4 +1,8 @@
-"""A folder in Hugging Face's layout, for timm and transformers: weights, a config and a card."""
+"""A folder in Hugging Face's layout, for timm and transformers: weights, a config and a card.
+
+No model of theirs has a head that reads several blocks. Such a map comes with a `hubconf.py`, and
+they refuse its shape, so that nobody gets the features from below it by mistake.
+"""
 
 import json
 from collections.abc import Iterator
@@ -27,6 +31,10 @@ def files(run: Run, chosen: Selection, folder: Path) -> tuple[dict[Path, bytes],
         "README.md": _card(run, chosen),
     }
     call = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
+    if encoder.joins_blocks:
+        names = {"encoder": encoder, "backbone": backbone}
+        contents["hubconf.py"] = escaping.render("hubconf.py.jinja", "cssl_jax.export", **names)
+        call = f"torch.hub.load({str(folder)!r}, 'encoder', source='local')"
     text = printable(f"Wrote {', '.join(contents)} to {folder}. To load it: {call}")
     return {folder / name: content for name, content in contents.items()}, text
 

@@ -19,14 +19,16 @@ SUFFIXES = (".safetensors",)
 
 def files(run: Run, chosen: Selection, target: Path) -> tuple[dict[Path, bytes], str]:
     """The text is a script, which defines `model` and `preprocess`, and has no absolute path."""
-    encoder = chosen.encoder
+    encoder, backbone = chosen.encoder, chosen.encoder.model.modules["encoder"]
     whole, here = str(paths.absolute(target)), f"{Path.cwd()}/"
     outputs = encoder.feature_dim if encoder.linear_map else 0
     script = escaping.render(
         "load.py.jinja",
         "cssl_jax.export",
         display=inspect.getsource(display),  # So that it shows images by the very code of `embed`.
-        model="\n".join(encoder.model.modules["encoder"].torch_code(outputs)),
+        model="\n".join(backbone.torch_code(encoder.input_dim, outputs)),
+        encoder=encoder,
+        backbone=backbone,
         name=ascii(target.name),
         written=ascii(whole.removeprefix(here) if whole.startswith(here) else target.name),
         **encoder.record(),

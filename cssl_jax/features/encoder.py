@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import operator
 import os
@@ -26,12 +27,12 @@ from cssl_jax.models import ADAPTERS, Model, state_dicts
 from cssl_jax.ops import parallel
 from cssl_jax.system import formats
 
-BATCH_SIZE = 32  # On each device, for images that are no run's own.
+BATCH_SIZE = 64  # On each device, for images that are no run's own.
 Tensors = dict[str, np.ndarray]
 
 
 class LinearMap(NamedTuple):
-    """features · kernel + bias."""
+    """features · kernel + bias. It reads as many of the last joined features as it has rows."""
 
     kernel: np.ndarray
     bias: np.ndarray
@@ -71,7 +72,7 @@ class Encoder:
             raise UserError("An encoder takes a sequence of images. For one, write [image].")
         dataset = readers.in_memory(list(images), self.data)
         every = np.arange(len(dataset.labels))
-        rows = [np.zeros((0, self.model.feature_dim), np.float32)]
+        rows = [np.zeros((0, sum(self.model.joined_widths)), np.float32)]
         with Loader.of_crops(dataset, self.data, is_shared=False) as loader:
             forward = Forward(Views(self.data), "crop")
             rows += map_images(forward, (self.model, 0), loader, every, batch_size(len(every)))
@@ -81,15 +82,19 @@ class Encoder:
     def feature_dim(self) -> int:
         return len(self.linear_map.bias) if self.linear_map else self.model.feature_dim
 
-    def transform(self, rows: np.ndarray) -> np.ndarray:
-        """From the backbone's features to the encoder's."""
-        rows = self.linear_map(rows) if self.linear_map else rows
-        if not np.isfinite(rows).all():
-            raise DivergedError(
-                "The encoder's features are not finite: training diverged. Use an earlier task's "
-                "encoder, or start a new run with a lower optimizer.learning_rate."
-            )
-        return rows
+    @property
+    def input_dim(self) -> int:
+        """How many of the backbone's joined features it reads, from their end."""
+        return len(self.linear_map.kernel) if self.linear_map else self.model.feature_dim
+
+    @property
+    def joins_blocks(self) -> bool:
+        return self.input_dim > self.model.feature_dim
+
+    def transform(self, joined: np.ndarray) -> np.ndarray:
+        """From the backbone's joined features to the encoder's."""
+        rows = joined[..., -self.input_dim :]
+        return finite(self.linear_map(rows) if self.linear_map else rows.copy())
 
     @functools.cached_property
     def backbone(self) -> Self:
@@ -131,22 +136,24 @@ class Encoder:
     def converter_to(self, other: Self) -> Callable[[np.ndarray], np.ndarray] | None:
         """From this encoder's features to the other's, if only their linear maps differ.
 
-        With x · kernel + bias for each, theirs are (ours - bias) kernel⁻¹ kernel' + bias'.
+        With x · kernel + bias for each, theirs are (ours - bias) kernel⁻¹ kernel' + bias'. That
+        needs the other to read no block that this one does not.
         """
         if self.fingerprint == other.fingerprint:
             return lambda rows: rows
-        if self.backbone.fingerprint != other.backbone.fingerprint:
+        unread = self.input_dim - other.input_dim
+        if unread < 0 or self.backbone.fingerprint != other.backbone.fingerprint:
             return None
         identity = np.eye(self.model.feature_dim), np.zeros(self.model.feature_dim)
         kernel, bias = self.linear_map or identity
         their_kernel, their_bias = other.linear_map or identity
-        both = np.linalg.solve(kernel.astype(float), their_kernel)
+        both = np.linalg.solve(kernel.astype(float), np.pad(their_kernel, ((unread, 0), (0, 0))))
         return LinearMap(both, their_bias - bias @ both).__call__
 
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
-    """The backbone's features [image, feature] of one view of each image, on a device.
+    """The backbone's joined features [image, feature] of one view of each image, on a device.
 
     Attributes:
         view: `crop` takes the loader's images as they are, `centre` crops their middle, and
@@ -164,8 +171,17 @@ class Forward:
             batch = self.views.whole(batch) if self.view == "crop" else self.views.centre(batch)
         # An accelerator's default keeps 3 digits, which a transform would magnify.
         with jax.default_matmul_precision(None if self.view == "centre" else "highest"):
-            [features], _ = model.apply("encoder", batch.views, train=False)
+            [features], _ = model.apply("encoder", batch.views, train=False, joined=True)
         return features.astype(np.float32)
+
+
+def finite(rows: np.ndarray) -> np.ndarray:
+    if not np.isfinite(rows).all():
+        raise DivergedError(
+            "The encoder's features are not finite: training diverged. Use an earlier task's "
+            "encoder, or start a new run with a lower optimizer.learning_rate."
+        )
+    return rows
 
 
 def map_images(
@@ -175,8 +191,10 @@ def map_images(
     size += -size % len(parallel.devices() if loader.is_shared else parallel.own_devices())
     compiled = parallel.each_part(function, parallel.own_devices())
     state = parallel.replicate(state)
-    for i, batch in enumerate(loader.in_order(images, size)):
-        result = jax.device_get(compiled(state, batch))
+    started = (compiled(state, batch) for batch in loader.in_order(images, size))
+    # The devices work on the next batch while this one's result is fetched and used.
+    for i, (result, _) in enumerate(itertools.pairwise(itertools.chain(started, [None]))):
+        result = jax.device_get(result)
         if loader.is_shared and jax.process_count() > 1:
             result = multihost_utils.process_allgather(result, tiled=True)
         yield jax.tree.map(operator.itemgetter(slice(len(images) - i * size)), result)

@@ -17,7 +17,6 @@ from numpy.lib import format as npy
 from cssl_jax.data.dataset import Dataset
 from cssl_jax.errors import UserError, first_line, number_of, printable
 from cssl_jax.features.encoder import Encoder
-from cssl_jax.features.store import FeatureStore
 from cssl_jax.system import formats, paths, storage
 
 BLOCK = 8192
@@ -91,19 +90,29 @@ class Converted(NamedTuple):
         return map(self.convert, self.file.blocks("features"))
 
 
-def embed(
-    path: Path, encoder: Encoder, store: FeatureStore, old: Converted | None, append: bool
-) -> int:
-    """Writes the features of the store's images, reusing `old` rows. Returns how many it wrote.
+def missing(dataset: Dataset, old: Converted | None) -> np.ndarray:
+    """The images of which `old` has no row."""
+    known = old.file.digests() if old else dataset.digests[:0]
+    return np.flatnonzero(~np.isin(dataset.digests, known[known != UNKNOWN]))
 
-    With `append`, the old rows of all other paths come first.
+
+def embed(
+    path: Path,
+    encoder: Encoder,
+    dataset: Dataset,
+    new: Iterable[np.ndarray],
+    old: Converted | None,
+    append: bool,
+) -> int:
+    """Writes the images' features, from `old` rows and `new` blocks of those that are `missing`.
+
+    With `append`, the old rows of all other paths come first. Returns how many it wrote.
     """
-    names, digests = [*map(str, store.dataset.images)], store.dataset.digests
-    old_digests = old.file.digests() if old else digests[:0]
-    known = {each: place for place, each in enumerate(old_digests.tolist()) if each != UNKNOWN}
+    names, digests = [*map(str, dataset.images)], dataset.digests
+    old_digests, computed = old.file.digests() if old else digests[:0], missing(dataset, old)
+    known = {each: place for place, each in enumerate(old_digests.tolist())}
     places = np.array([known.get(each, -1) for each in digests.tolist()])
-    missing = np.flatnonzero(places < 0)
-    places[missing] = len(old_digests) + np.arange(len(missing))
+    places[computed] = len(old_digests) + np.arange(len(computed))
     if old and append:
         given, old_names = {*names}, old.file.names()
         others = np.flatnonzero([name not in given for name in old_names])
@@ -112,7 +121,7 @@ def embed(
     # The rows wait on the disk, beside the file: the temporary folder may be in memory.
     folder = None if paths.is_remote(path) else path.parent
     with storage.blaming(path), tempfile.TemporaryFile(dir=folder) as waiting:
-        for block in itertools.chain(old.blocks() if old else (), store.blocks(encoder, missing)):
+        for block in itertools.chain(old.blocks() if old else (), new):
             waiting.write(block.astype("<f4").tobytes())
         waiting.flush()
         size = 4 * encoder.feature_dim

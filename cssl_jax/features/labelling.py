@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 
 from cssl_jax.data.shuffling import folds
 from cssl_jax.features import linear, neighbours

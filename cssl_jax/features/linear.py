@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.optimize
+import scipy
 from jax import Array
 
 from cssl_jax.data.shuffling import Purpose, generator, held_out

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jax import Array
 
 from cssl_jax.data.shuffling import Purpose, generator

@@ -1,6 +1,7 @@
 """PCA whitening: what can be done with the images' features alone, as a baseline."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,9 +19,9 @@ class PCA(Transform):
 
     ridge: Positive = 0.03
 
-    def init(self, feature_dim: int) -> State:
-        squares = np.zeros((feature_dim, feature_dim))
-        return {"count": np.array(0), "x.mean": np.zeros(feature_dim), "x.squares": squares}
+    def init(self, widths: Sequence[int]) -> State:
+        zeros = np.zeros(sum(widths))
+        return {"count": np.array(0), "x.mean": zeros, "x.squares": np.diag(zeros)}
 
     def update(self, state: State, features: np.ndarray) -> State:
         [x] = features

@@ -1,14 +1,15 @@
 """Features by the encoder's fingerprint and the image's digest, so that each is computed once.
 
-They are kept below any linear map. So a fit, its scores, the guard, later tasks and every command
-share them. They may be deleted at any time, and failing to keep them is no error.
+They are the backbone's joined features, below any linear map. So a fit, its scores, the guard,
+later tasks and every command share them. They may be deleted at any time, and failing to keep
+them is no error.
 """
 
 import contextlib
 import dataclasses
 import functools
-import math
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -21,11 +22,11 @@ from cssl_jax.data.dataset import Dataset, digest
 from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.data.loader import Loader
 from cssl_jax.data.settings import DataSettings
-from cssl_jax.features.encoder import Encoder, Forward, map_images
+from cssl_jax.features.encoder import Encoder, Forward, finite, map_images
 from cssl_jax.ops import parallel
 from cssl_jax.system import console, hosts
 
-_VERSION = 2  # Raise it when the same weights and pixels come to give other features.
+_VERSION = 3  # Raise it when the same weights and pixels come to give other features.
 _PAGE_BYTES = 4096
 _BATCHES_PER_BLOCK = 32
 
@@ -65,37 +66,67 @@ class FeatureStore(contextlib.AbstractContextManager):
     def features(self, encoder: Encoder, images: np.ndarray, view: View = CROP) -> np.ndarray:
         """float32 [image, feature]."""
         rows, done = np.empty((len(images), encoder.feature_dim), np.float32), 0
-        for [block] in self.blocks(encoder, images, [view]):
+        for block in self.blocks(encoder, images, view):
             rows[done : done + len(block)] = block
             done += len(block)
         return rows
 
     def blocks(
-        self, encoder: Encoder, images: np.ndarray, views: Sequence[View] = (CROP,)
+        self, encoder: Encoder, images: np.ndarray, view: View = CROP
     ) -> Iterator[np.ndarray]:
-        """The features [view, image, feature], in order and a bounded number at a time."""
+        """The features in order, a bounded number at a time."""
         size = _BATCHES_PER_BLOCK * self.batch_size
-        batches = len(views) * math.ceil(len(images) / self.batch_size)
-        with contextlib.closing(console.ProgressBar("Computing features", batches)) as bar:
-            for start in range(0, len(images), size):
-                block = images[start : start + size]
-                rows = [self._rows(encoder.backbone, block, view, bar) for view in views]
-                yield encoder.transform(np.stack(rows))
+        parts = [images[start : start + size] for start in range(0, len(images), size)]
+        return (encoder.transform(rows) for [rows] in self.joined(encoder, parts, [view]))
 
-    def count_missing(self, encoder: Encoder, images: np.ndarray, view: View = CROP) -> int:
+    def joined(
+        self, encoder: Encoder, parts: Sequence[np.ndarray], views: Sequence[View]
+    ) -> Iterator[np.ndarray]:
+        """The backbone's joined features [view, image, feature] of each part's images."""
+        total = len(views) * sum(map(len, parts))
+        with contextlib.closing(console.ProgressBar("Computing features", total)) as bar:
+            for part in parts:
+                yield finite(np.stack([self._rows(encoder.backbone, part, v, bar) for v in views]))
+
+    def missing(self, encoder: Encoder, images: np.ndarray, view: View = CROP) -> np.ndarray:
         table = self._table(encoder.backbone, view)
-        return sum(not _look_up(table, self.dataset.identify(i)) for i in images.tolist())
+        return images[[not _look_up(table, self.dataset.identify(i)) for i in images.tolist()]]
+
+    def seconds_per_image(self, encoder: Encoder, images: np.ndarray) -> float:
+        """From three batches, whose features are kept. The first is mostly compilation."""
+        count, encoder = 3 * self._batch_size(len(images)), encoder.backbone
+        chosen = np.resize(np.concatenate([self.missing(encoder, images), images]), count)
+        times = [time.perf_counter() for _ in self._stored(encoder, chosen, CROP)]
+        return (times[-1] - times[0]) / (len(times) - 1) / self._batch_size(count)
 
     def compute(self, encoder: Encoder, images: np.ndarray, view: View) -> Iterator[np.ndarray]:
-        """The backbone's features of each batch, whether they are stored or not."""
+        """The joined features of each batch, whether they are stored or not."""
         forward = Forward(Views(self.data, view.augment, count=1), view.kind)
         loader = self._crops if view.kind == "crop" else self.loader
-        return map_images(forward, (encoder.model, view.seed), loader, images, self.batch_size)
+        size = self._batch_size(len(images))
+        return map_images(forward, (encoder.model, view.seed), loader, images, size)
+
+    def _batch_size(self, images: int) -> int:
+        """Repeats fill a batch, so a few images get a smaller one. Each size is compiled."""
+        return self.batch_size if 4 * images > 3 * self.batch_size else -(-self.batch_size // 4)
+
+    def _stored(self, encoder: Encoder, images: np.ndarray, view: View) -> Iterator[np.ndarray]:
+        """As `compute`, and keeps each batch."""
+        table = None if view == CENTRE else self._table(encoder, view)
+        for batch in self.compute(encoder, images, view):
+            own, images = np.split(images, [len(batch)])
+            if table:
+                rows = zip(map(self.dataset.identify, own.tolist()), map(bytes, batch), strict=True)
+                # Another batch size rounds otherwise, so a sound row stays as it is.
+                new = [(name, row) for name, row in rows if len(_look_up(table, name)) != len(row)]
+                with contextlib.suppress(sqlite3.Error), table:
+                    table.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", new)
+            yield batch
 
     def _rows(
         self, encoder: Encoder, images: np.ndarray, view: View, bar: console.ProgressBar
     ) -> np.ndarray:
-        rows = np.empty((len(images), encoder.feature_dim), np.float32)
+        rows = np.empty((len(images), sum(encoder.model.joined_widths)), np.float32)
         table = None if view == CENTRE else self._table(encoder, view)
         names = [self.dataset.identify(i) for i in images.tolist()] if table else []
         is_missing = np.ones(len(images), bool)
@@ -104,15 +135,11 @@ class FeatureStore(contextlib.AbstractContextManager):
                 rows[place], is_missing[place] = np.frombuffer(stored, np.float32), False
         missing = np.flatnonzero(is_missing)
         self.computed += len(missing)
-        bar.skip((len(images) - len(missing)) // self.batch_size)
-        for batch in self.compute(encoder, images[missing], view) if len(missing) else ():
+        bar.skip(len(images) - len(missing))
+        for batch in self._stored(encoder, images[missing], view) if len(missing) else ():
             places, missing = np.split(missing, [len(batch)])
             rows[places] = batch
-            if table:
-                new = [(names[place], rows[place].tobytes()) for place in places]
-                with contextlib.suppress(sqlite3.Error), table:
-                    table.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", new)
-            bar.advance()
+            bar.advance(len(batch))
         return rows
 
     @functools.cached_property

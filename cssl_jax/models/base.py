@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -46,8 +47,8 @@ class Settings:
 class Backbone(nn.Module):
     """Images [view, image, height, width, 3] to the tokens or maps of its blocks.
 
-    Besides the methods below, a family has an `input_shape`, a `feature_dim`, and `blocks`, a dict
-    by the blocks' names. Layers have PyTorch's names, so that a state dict needs no table.
+    Besides the methods below, a family has an `input_shape`, `blocks`, a dict by the blocks' names,
+    and their outputs' `widths`. Layers have PyTorch's names, so that a state dict needs no table.
     """
 
     _: dataclasses.KW_ONLY  # Options of training. A family ignores those that do not apply to it.
@@ -66,10 +67,16 @@ class Backbone(nn.Module):
     default_last_blocks = 0  # How many of a pretrained model's blocks are trained, or 0 for all.
     token_scale = 1.0  # For `scale_tokens`, so that `timm_config` gives the same features.
 
-    def __call__(self, x: Array, train: bool, *, pooled: bool = True, **options: Any) -> Array:
-        """The features [view, image, feature_dim], or the last block's tokens or map."""
-        [last] = self.forward_intermediates(x, train, [-1], **options)
-        return self.pool(last) if pooled else last
+    def __call__(
+        self, x: Array, train: bool, *, pooled: bool = True, joined: bool = False, **options: Any
+    ) -> Array:
+        """The features [view, image, feature_dim], or the last block's tokens or map.
+
+        `joined` puts those of the earlier `joined_blocks` in front of them.
+        """
+        indices = [*self.joined_blocks] if joined else [-1]
+        outputs = self.forward_intermediates(x, train, indices, **options)
+        return jnp.concatenate([*map(self.pool, outputs)], axis=-1) if pooled else outputs[-1]
 
     def forward_intermediates(self, x: Array, train: bool, indices: Sequence[int]) -> list[Array]:
         """The outputs of the blocks at `indices`, from one pass."""
@@ -78,6 +85,19 @@ class Backbone(nn.Module):
     def pool(self, output: Array) -> Array:
         """Any block's output as one vector for each image."""
         raise NotImplementedError
+
+    @property
+    def feature_dim(self) -> int:
+        return self.widths[-1]
+
+    @property
+    def joined_blocks(self) -> dict[int, int]:
+        """The widths of the blocks whose features a transform may read, by index.
+
+        They end the last three stages. Stored maps depend on a family's choice, so it is final.
+        """
+        ends = {width: i for i, width in enumerate(self.widths)}
+        return {i: width for width, i in [*ends.items()][-3:]}
 
     @property
     def levels(self) -> dict[str, int]:
@@ -118,8 +138,8 @@ class Backbone(nn.Module):
         """Multiplies the weights that write to the tokens, which stands in for another epsilon."""
         return tensors
 
-    def onnx(self, g: OnnxGraph, x: str) -> str:
-        """Adds the operators from images [n, 3, size, size] to the pooled features."""
+    def onnx(self, g: OnnxGraph, x: str, indices: Sequence[int]) -> list[str]:
+        """Adds the operators from images [n, 3, size, size] to those blocks' pooled features."""
         raise NotImplementedError
 
     def timm_config(self, name: str) -> dict[str, Any]:
@@ -130,11 +150,15 @@ class Backbone(nn.Module):
         """Python that builds it as `model`, without a classifier. It may use `torch.nn` as `nn`."""
         raise NotImplementedError
 
-    def torch_code(self, outputs: int = 0) -> list[str]:
-        """Whole Python that builds `model`, with any linear map to so many `outputs`."""
+    def torch_joining(self) -> list[str]:
+        """Python that lists the `joined_blocks`' features as `parts`, from `model` and `x`."""
+        raise NotImplementedError
+
+    def torch_code(self, inputs: int = 0, outputs: int = 0) -> list[str]:
+        """Whole Python that builds `model`, with any linear map as its last layer."""
         lines = ["from torch import nn", *self.torch_lines()]
         if outputs:
-            lines.append(f"model.{self.last_layer} = nn.Linear({self.feature_dim}, {outputs})")
+            lines.append(f"model.{self.last_layer} = nn.Linear({inputs}, {outputs})")
         return lines
 
 

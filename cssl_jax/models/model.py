@@ -39,6 +39,11 @@ class Model(struct.PyTreeNode):
         return self.modules["encoder"].feature_dim
 
     @property
+    def joined_widths(self) -> list[int]:
+        """Of the parts of the encoder's joined features. Its own features are the last."""
+        return [*self.modules["encoder"].joined_blocks.values()]
+
+    @property
     def has_adapters(self) -> bool:
         """They are the one part without a module. A user's own part may have their name."""
         return ADAPTERS in self.modules and self.modules[ADAPTERS] is None

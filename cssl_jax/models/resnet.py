@@ -72,8 +72,8 @@ class ResNet(Backbone):
     input_shape = (32, 32, 3)  # For initialisation; the weights suit any size.
 
     @property
-    def feature_dim(self) -> int:
-        return self.width * 2 ** (len(self.depths) - 1) * (4 if self.bottleneck else 1)
+    def widths(self) -> list[int]:
+        return [width * (4 if self.bottleneck else 1) for width, _ in self.blocks.values()]
 
     @property
     def blocks(self) -> dict[str, tuple[int, int]]:
@@ -124,10 +124,11 @@ class ResNet(Backbone):
             return keys | {"stem": "small"}, {"small_stem_padding": 1}, 32
         return keys, {}, 224
 
-    def onnx(self, g: OnnxGraph, x: str) -> str:
+    def onnx(self, g: OnnxGraph, x: str, indices: Sequence[int]) -> list[str]:
         x = g("Relu", g.batch_norm(g.conv(x, "conv1", *self.stem[1:]), "bn1"))
         if not self.small_stem:
             x = g("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        maps = []
         for name, (_, stride) in self.blocks.items():
             y, strides = x, (1, stride, 1) if self.bottleneck else (stride, 1)
             for i, layer_stride in enumerate(strides, start=1):
@@ -135,8 +136,8 @@ class ResNet(Backbone):
                 y = g("Relu", y) if i < len(strides) else y
             if g.weights(f"{name}.downsample.0"):
                 x = g.batch_norm(g.conv(x, f"{name}.downsample.0", stride), f"{name}.downsample.1")
-            x = g("Relu", g("Add", x, y))
-        return g("Flatten", g("GlobalAveragePool", x))
+            maps.append(x := g("Relu", g("Add", x, y)))
+        return [g("Flatten", g("GlobalAveragePool", maps[i])) for i in indices]
 
     def timm_config(self, name: str) -> dict[str, Any]:
         if self.small_stem or self.width != 64 or len(self.depths) != 4:
@@ -145,6 +146,16 @@ class ResNet(Backbone):
                 "four stages. Leave out --format, and give --out=FILE.onnx or FILE.safetensors."
             )
         return {"architecture": name, "model_args": {"layers": list(self.depths)}}
+
+    def torch_joining(self) -> list[str]:
+        stages = ", ".join(f"model.layer{i + 1}" for i in range(len(self.depths)))
+        return [
+            "x, parts = model.maxpool(model.bn1(model.conv1(x)).relu()), []",
+            f"for stage in [{stages}]:",
+            "    x = stage(x)",
+            "    parts.append(x.mean((2, 3)))",
+            f"parts = parts[-{len(self.joined_blocks)}:]",
+        ]
 
     def torch_lines(self) -> list[str]:
         block, width = "Bottleneck" if self.bottleneck else "BasicBlock", self.width

@@ -1,6 +1,7 @@
 """Weights under PyTorch's names: to and from a `Model`, and in safetensors, ONNX or torch files."""
 
 import collections
+import functools
 import io
 import json
 import math
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import traverse_util
+from flax.core import FrozenDict
 
 from cssl_jax.errors import UserError, first_line, printable, some
 from cssl_jax.models.base import Backbone
@@ -89,9 +91,18 @@ def _weights(model: Model, part: str) -> dict[str, tuple]:
 
 def load_backbone(backbone: Backbone, tensors: Tensors) -> Model:
     """A model with these weights in its `encoder`. Apart from the image size, they must fit."""
-    model = Model().add("encoder", backbone, jax.random.key(0))
+    model = _shapes(backbone, jax.dtypes.canonicalize_dtype(float))
     own = {name: tensor for name, tensor in tensors.items() if not _NOT_BACKBONE.fullmatch(name)}
     return from_torch(model, "encoder", backbone.fit_weights(own))
+
+
+@functools.lru_cache(maxsize=4)
+def _shapes(backbone: Backbone, dtype: np.dtype) -> Model:
+    """A model whose weights are only shapes. Drawing real ones would take seconds."""
+    images = jax.ShapeDtypeStruct((1, 1, *backbone.input_shape), dtype)
+    found = jax.eval_shape(lambda x: backbone.init(jax.random.key(0), x, False), images)
+    params, statistics = ({"encoder": found.get(name, {})} for name in ("params", "batch_stats"))
+    return Model(FrozenDict(encoder=backbone), params, statistics)
 
 
 def to_onnx(
@@ -104,8 +115,10 @@ def to_onnx(
     """
     from onnx import TensorProto, helper, numpy_helper  # It is an extra.
 
-    g, width = OnnxGraph(to_torch(model)), model.feature_dim
-    x = model.modules["encoder"].onnx(g, "images")
+    g, width, backbone = OnnxGraph(to_torch(model)), model.feature_dim, model.modules["encoder"]
+    is_joined = linear_map is not None and len(linear_map[0]) > width
+    parts = backbone.onnx(g, "images", [*backbone.joined_blocks] if is_joined else [-1])
+    x = g("Concat", *parts, axis=1)
     if linear_map is not None:
         kernel, bias = linear_map
         x, width = g("Add", g("MatMul", x, kernel), bias), len(bias)

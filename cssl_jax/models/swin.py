@@ -99,8 +99,9 @@ class Swin(Transformer):
                 tensors[name] = resize_grid(tensors[name], 2 * shape.layout.window - 1)
         return tensors
 
-    def onnx(self, g: OnnxGraph, x: str) -> str:
+    def onnx(self, g: OnnxGraph, x: str, indices: Sequence[int]) -> list[str]:
         x = g.layer_norm(self.onnx_patches(g, x), "patch_embed.norm", EPSILON)
+        outputs = []
         for name, shape in self.blocks.items():
             if name.endswith(".blocks.0") and shape.width > self.width:
                 grid, merging = shape.layout.grid, name.replace("blocks.0", "downsample")
@@ -108,14 +109,22 @@ class Swin(Transformer):
                 x = g("Gather", x, order.ravel(), axis=1)
                 x = g("Reshape", x, [0, grid**2, 2 * shape.width])
                 x = g.linear(g.layer_norm(x, f"{merging}.norm", EPSILON), f"{merging}.reduction")
-            x = self.onnx_block(g, x, name, EPSILON)
-        return g("ReduceMean", g.layer_norm(x, "norm", EPSILON), axes=[1], keepdims=0)
+            outputs.append(x := self.onnx_block(g, x, name, EPSILON))
+        outputs[-1] = g.layer_norm(x, "norm", EPSILON)
+        return [g("ReduceMean", outputs[i], axes=[1], keepdims=0) for i in indices]
 
     def timm_config(self, name: str) -> dict[str, Any]:
         heads = [self.heads << stage for stage in range(len(self.depths))]
         stages = {"depths": list(self.depths), "num_heads": heads, "window_size": self.window}
         architecture = f"{name}_patch4_window7_224"
         return {"architecture": architecture, "model_args": self.timm_sizes | stages}
+
+    def torch_joining(self) -> list[str]:
+        count = len(self.joined_blocks)
+        return [
+            f"maps = model.forward_intermediates(x, {count}, norm=True, intermediates_only=True)",
+            "parts = [each.mean((2, 3)) for each in maps]",
+        ]
 
     def torch_lines(self) -> list[str]:
         return self.timm_lines("SwinTransformer")

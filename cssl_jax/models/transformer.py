@@ -247,8 +247,8 @@ class Transformer(Backbone):
         return self.image_size, self.image_size, 3
 
     @property
-    def feature_dim(self) -> int:
-        return [*self.blocks.values()][-1].width
+    def widths(self) -> list[int]:
+        return [block.width for block in self.blocks.values()]
 
     @property
     def stride(self) -> int:

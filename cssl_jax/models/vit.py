@@ -72,6 +72,11 @@ class ViT(Transformer):
         shape = BlockShape(self.width, self.heads, self.layout, *options)
         return {f"blocks.{i}": shape for i in range(self.depth)}
 
+    @property
+    def joined_blocks(self) -> dict[int, int]:
+        """At a half, two thirds, five sixths and all of the depth."""
+        return {math.ceil(self.depth * sixths / 6) - 1: self.width for sixths in (3, 4, 5, 6)}
+
     def __call__(self, x: Array, train: bool, *, pooled: bool = True, **options: Any) -> Array:
         options["class_token_only"] = pooled and not self.mean_pooling
         return super().__call__(x, train, pooled=pooled, **options)
@@ -85,7 +90,7 @@ class ViT(Transformer):
         replaced: Replaced | None = None,
         visible: Array | None = None,  # MAE's masking: the patches to keep, [view, image, patch].
         kept: Array | None = None,
-        class_token_only: bool = False,  # Whether the last block may skip the other tokens.
+        class_token_only: bool = False,  # Whether the outputs may lack the other tokens.
     ) -> list[Array]:
         x = self.embed_patches(x)
         positions, leading = self._positions(), self.layout.leading
@@ -106,7 +111,7 @@ class ViT(Transformer):
             x = layer(x, None if kept is None else kept[i])
             outputs.append(x)
         norm = layer_norm("norm", self.epsilon)
-        return [norm(outputs[i]) for i in indices]
+        return [norm(outputs[i][..., : 1 if class_token_only else None, :]) for i in indices]
 
     def pool(self, output: Array) -> Array:
         if self.mean_pooling:
@@ -193,18 +198,16 @@ class ViT(Transformer):
     def scale_tokens(tensors: Tensors, scale: float) -> Tensors:
         return tensors | {n: t * scale for n, t in tensors.items() if re.match(_INTO_TOKENS, n)}
 
-    def onnx(self, g: OnnxGraph, x: str) -> str:
+    def onnx(self, g: OnnxGraph, x: str, indices: Sequence[int]) -> list[str]:
         leading, positions = self.layout.leading, g.tensors["pos_embed"].copy()
         first = [g.tensors[name] for name in ("cls_token", "reg_token") if name in g.tensors]
         positions[:, :leading] += np.concatenate(first, axis=1)
         x = g("Add", g("Pad", self.onnx_patches(g, x), [0, leading, 0, 0, 0, 0]), positions)
-        for name in self.blocks:
-            x = self.onnx_block(g, x, name, self.epsilon)
-        x = g.layer_norm(x, "norm", self.epsilon)
-        if not self.mean_pooling:
-            return g("Gather", x, 0, axis=1)
-        patches = g("Slice", x, [leading], [self.layout.keys], [1])
-        return g("ReduceMean", patches, axes=[1], keepdims=0)
+        outputs = [x := self.onnx_block(g, x, name, self.epsilon) for name in self.blocks]
+        start, end = (leading, self.layout.keys) if self.mean_pooling else (0, 1)
+        tokens = (g("Slice", outputs[i], [start], [end], [1]) for i in indices)
+        normed = (g.layer_norm(each, "norm", self.epsilon) for each in tokens)
+        return [g("ReduceMean", each, axes=[1], keepdims=0) for each in normed]
 
     def timm_config(self, name: str) -> dict[str, Any]:
         arguments = self.timm_sizes | {"depth": self.depth, "num_heads": self.heads}
@@ -215,6 +218,14 @@ class ViT(Transformer):
         if self.registers:
             arguments["reg_tokens"] = self.registers
         return {"architecture": f"{name}_patch16_224", "model_args": arguments}
+
+    def torch_joining(self) -> list[str]:
+        pooled = "patches.mean((2, 3))" if self.mean_pooling else "leading[:, 0]"
+        return [
+            "options = dict(norm=True, return_prefix_tokens=True, intermediates_only=True)",
+            f"tokens = model.forward_intermediates(x, {[*self.joined_blocks]}, **options)",
+            f"parts = [{pooled} for patches, leading in tokens]",
+        ]
 
     def torch_lines(self) -> list[str]:
         norm = f"norm_layer=partial(nn.LayerNorm, eps={self.epsilon})"

@@ -26,6 +26,10 @@ def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **
     if jax.default_backend() == "cpu" and x.dtype == jnp.bfloat16 and x.shape[1] >= len(kernel):
         return by_patches(x, kernel, strides[0], padding[0][0])
     if jax.default_backend() == "cpu" and _suits_products(x, kernel, strides[0]):
+        images, side, _, inputs = x.shape
+        has_many_places = side > 2 and images * side**2 > inputs
+        if has_many_places and _suits_winograd(kernel, strides[0], padding[0][0]):
+            return _on_small_maps(x, kernel)
         return by_products(x, kernel, strides[0], padding[0][0])
     numbers, work = max(x.size, outputs), outputs * math.prod(kernel.shape[:3])
     if jax.default_backend() != "cpu" or (numbers < _PAYS_FROM and work < _PAYS_FROM_WORK):
@@ -61,6 +65,15 @@ def by_products(x: Array, kernel: Array, stride: int, padding: int) -> Array:
         y = (part.reshape(-1, x.shape[-1]) @ kernel[i, j]).reshape(*part.shape[:-1], -1)
         terms.append(jnp.pad(y, [(0, 0), above, beside, (0, 0)]))
     return sum(terms[1:], terms[0])
+
+
+@jax.custom_jvp
+def _on_small_maps(x: Array, kernel: Array) -> Array:
+    """Winograd's algorithm pays there only where no gradient is taken."""
+    return _winograd(x, kernel)
+
+
+_on_small_maps.defjvp(lambda *given: jax.jvp(lambda x, k: by_products(x, k, 1, 1), *given))
 
 
 def _by_patches(x: Array, kernel: Array, stride: int, padding: int) -> Array:

@@ -35,8 +35,12 @@ def wrap(text: str, indent: str = "") -> list[str]:
 
 
 def verdicts(judged: Sequence[Verdict], every: bool = False) -> list[str]:
-    """The last verdict, and the last few before it that were not fully accepted."""
-    notable = [verdict for verdict in judged[:-1] if verdict["fraction"] < 1]
+    """The last verdict, and the last few before it that were not fully accepted or were novel."""
+    notable = [
+        verdict
+        for verdict in judged[:-1]
+        if verdict["fraction"] < 1 or ((new := verdict.get("novelty")) and new["is_unlike"])
+    ]
     shown = judged if every else [*notable[-_EARLIER_VERDICTS:], *judged[-1:]]
     lines = [line for verdict in shown for line in wrap(verdict["words"], "  ")]
     if len(shown) < len(judged):

@@ -90,7 +90,7 @@ def _adapted(run: Snapshot, compared: dict[str, list[list[str]]]) -> list[list[s
 
 def _features(run: Snapshot) -> list[str]:
     table = measures.features_over_time(Group([run]))
-    if run.verdicts or not table.means:  # A verdict measures them on one fixed set of images.
+    if run.verdicts or not table.means:  # The verdicts say more.
         return []
     lines = ["Without labels, on the images of each task:"]
     lines += _table([[label, *cells] for label, _, *cells in table.texts()])

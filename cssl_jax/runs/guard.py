@@ -12,14 +12,14 @@ from cssl_jax.data import readers
 from cssl_jax.data.dataset import UNLABELLED
 from cssl_jax.data.scenarios import Task
 from cssl_jax.data.shuffling import sample
-from cssl_jax.errors import first_line, printable, some
+from cssl_jax.errors import UserError, first_line, printable, some
 from cssl_jax.evaluation import harm
-from cssl_jax.features import neighbours
+from cssl_jax.features import neighbours, novelty
 from cssl_jax.features.encoder import Encoder, Tensors
 from cssl_jax.features.store import FeatureStore
 from cssl_jax.runs.run import Run
 from cssl_jax.system import formats, paths
-from cssl_jax.system.formats import Comparison, Drift
+from cssl_jax.system.formats import Comparison, Novelty
 from cssl_jax.training.monitor import COLLAPSED
 from cssl_jax.training.state import TrainState
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 REJECTED, INTERPOLATED = "turned down", "pulled back"  # As a verdict's `outcome`.
 _FRACTIONS = {1.0: "all", 0.5: "a half", 0.25: "a quarter"}
 _TASKS = 5  # So many are judged at most, and a new task costs no more than the last.
-_DRIFT_IMAGES, _FEWEST_DRIFT_IMAGES = 256, 2 * harm.NEIGHBOURS + 1
+_SAMPLED = 256  # Images, for what needs no labels.
 _UNCHANGED = "was turned down, and the encoder is as before."
 
 
@@ -80,27 +80,26 @@ class Guard(contextlib.AbstractContextManager):
         kept = [*run.history.kept(stage), stage]
         available = [self._tasks[i] for each in kept for i in run.stages[each]]
         given = [each for each in self._given if each.can_judge]
-        sets, fixed = given + self._labelled(available), self._fixed(available)
+        sets, found_new = given + self._labelled(available), self._novelty(stage, start)
+        varied = self._varied(available)
         before = [(each.name, each.hits(start), each.hits(current)) for each in sets]
 
         whole, in_full = candidate(1.0), list[Comparison]()
-        for fraction in () if _has_collapsed(fixed, current, whole.encoder) else _FRACTIONS:
+        for fraction in () if _has_collapsed(varied, current, whole.encoder) else _FRACTIONS:
             tried = whole if fraction == 1 else candidate(fraction)
             pairs = zip(before, sets, strict=True)
             hits = [harm.Hits(*old, each.hits(tried.encoder), each.units) for old, each in pairs]
             found = harm.compare(hits[: len(given)], hits[len(given) :], self._settings.tolerance)
             in_full = in_full or found
             if not any(each["harmed"] for each in found):
-                _keep(run, stage, fraction, in_full, found, _drift(fixed, start, tried.encoder))
+                _keep(run, stage, fraction, in_full, found, found_new)
                 return tried
         run.write_encoder(formats.TURNED_DOWN, run.stages[stage][-1], whole.encoder)
         cause, reason = "collapsed", "Its features collapsed: all images look alike to it."
         if in_full:
             cause, reason = "harm", f"{_harm(in_full)} A half and a quarter of it did harm too."
-        drift = _drift(fixed, start, whole.encoder)
-        _record(
-            run, stage, REJECTED, f"{_UNCHANGED} {reason}", cause=cause, sets=in_full, drift=drift
-        )
+        words = f"{_UNCHANGED} {reason}"
+        _record(run, stage, REJECTED, words, found_new, cause=cause, sets=in_full)
         return None
 
     def _labelled(self, available: Sequence[Task]) -> list[_Images]:
@@ -111,12 +110,34 @@ class Guard(contextlib.AbstractContextManager):
         found = (self._own(tasks[i], sample(tasks[i].labelled, count)) for i in places)
         return [each for each in found if each.can_judge]
 
-    def _fixed(self, available: Sequence[Task]) -> _Images:
-        """The same images for every task, for as long as they are there."""
-        large = (task for task in available if len(task.train) >= _FEWEST_DRIFT_IMAGES)
-        oldest = next(large, max(available, key=lambda task: len(task.train)))
-        whole = self._given[0] if self._given else self._own(oldest, oldest.train)
-        return whole._replace(indices=sample(whole.indices, _DRIFT_IMAGES))
+    def _varied(self, available: Sequence[Task]) -> _Images:
+        """Images that an encoder should tell apart."""
+        largest = max(available, key=lambda task: len(task.train))
+        whole = self._given[0] if self._given else self._own(largest, largest.train)
+        return whole._replace(indices=sample(whole.indices, _SAMPLED))
+
+    def _novelty(self, stage: int, start: Encoder) -> Novelty | None:
+        """None if the task is the first or is tiny, or an earlier one has left no centre."""
+        run = self._run
+
+        def rows(stage: int) -> np.ndarray:
+            images = np.concatenate([self._tasks[i].train for i in run.stages[stage]])
+            return self._store.features(start, sample(images, _SAMPLED))
+
+        centres: list[novelty.Centre | None] = []
+        for each in [*run.history.kept(stage), stage]:
+            task = run.stages[each][-1]
+            with contextlib.suppress(UserError, FileNotFoundError, TypeError):
+                if each < stage:
+                    centres.append(novelty.Centre(**run.tensors(formats.CENTRES, task)))
+                    continue
+            centres.append(novelty.Centre.of(own) if len(own := rows(each)) else None)
+            if centres[-1]:
+                run.write_tensors(formats.CENTRES, task, centres[-1]._asdict())
+        if not (centres[:-1] and all(centres)) or len(own) < novelty.FEWEST_IMAGES:
+            return None
+        share = novelty.nearer_to_own(own, [*filter(None, centres[:-1])])
+        return {"nearer_to_own": share, "is_unlike": share >= novelty.UNLIKE}
 
     def _own(self, task: Task, indices: np.ndarray) -> _Images:
         is_named = self._tasks[1:] or self._store.dataset.domain_names
@@ -148,23 +169,10 @@ def record_skip(run: Run, stage: int) -> None:
     _record(run, stage, "skipped", "was skipped after a rollback.")
 
 
-def _has_collapsed(fixed: _Images, current: Encoder, candidate: Encoder) -> bool:
+def _has_collapsed(images: _Images, current: Encoder, candidate: Encoder) -> bool:
     """Below any linear map, which would magnify what little is left."""
-    old, new = (neighbours.spread(fixed.features(each.backbone)) for each in (current, candidate))
+    old, new = (neighbours.spread(images.features(each.backbone)) for each in (current, candidate))
     return new < COLLAPSED <= old
-
-
-def _drift(fixed: _Images, start: Encoder, encoder: Encoder) -> Drift | None:
-    if len(fixed.indices) < _FEWEST_DRIFT_IMAGES:
-        return None
-    old, new = fixed.features(start), fixed.features(encoder)
-    return {
-        "name": fixed.name,
-        "images": len(old),
-        "neighbours": harm.drift(old, new),
-        "spread": [neighbours.spread(old), neighbours.spread(new)],
-        "effective_rank": [neighbours.effective_rank(old), neighbours.effective_rank(new)],
-    }
 
 
 def _keep(
@@ -173,7 +181,7 @@ def _keep(
     fraction: float,
     in_full: list[Comparison],
     sets: list[Comparison],
-    drift: Drift | None,
+    new: Novelty | None,
 ) -> None:
     outcome, words, cause = "accepted", f"was accepted.{_changes(sets)}", None
     if fraction < 1:
@@ -185,36 +193,25 @@ def _keep(
         words = "was kept, but not judged: "
         words += "the labelled images are too few." if sets else "no labelled images are available."
         words += f" See guard.path.{_changes(sets)}"
-        words += _drift_words(run, drift) if drift else ""
-    _record(run, stage, outcome, words, fraction=fraction, cause=cause, sets=sets, drift=drift)
+    _record(run, stage, outcome, words, new, fraction=fraction, cause=cause, sets=sets)
 
 
-def _record(run: Run, stage: int, outcome: str, words: str, **more: Any) -> None:
+def _record(
+    run: Run, stage: int, outcome: str, words: str, new: Novelty | None = None, **more: Any
+) -> None:
     task = run.stages[stage][-1]
+    words = f"Task {task} ({run.stage_name(stage)}) {words}"
+    if new and new["is_unlike"]:
+        words += (
+            f" Its images are unlike everything before them: {new['nearer_to_own']:.0f}% are "
+            "nearer to their own centre than to any earlier task's."
+        )
     verdict: Any = {"task": task, "outcome": outcome, "fraction": 0.0, "cause": None}
-    verdict |= {
-        "words": f"Task {task} ({run.stage_name(stage)}) {words}",
-        "sets": [],
-        "drift": None,
-    }
+    verdict |= {"words": words, "sets": [], "novelty": new}
     run.history.verdicts[stage] = verdict | more
     run.write_history()
     if outcome in (REJECTED, INTERPOLATED):
         log.info("Task %d is %s.", task, outcome)
-
-
-def _drift_words(run: Run, drift: Drift) -> str:
-    words = (
-        f" On {drift['name']} ({drift['images']} images), {drift['neighbours']:.0f}% of the "
-        "nearest neighbours are no longer the baseline's. That may be for better or worse."
-    )
-    earlier = [each["drift"] for each in run.history.verdicts.values() if each["drift"]]
-    if earlier and earlier[-1]["name"] != drift["name"]:
-        words += (
-            f" It does not compare with the last, which was on {earlier[-1]['name']}. A "
-            "folder given as guard.path, even without labels, keeps the images the same."
-        )
-    return words
 
 
 def _harm(sets: Sequence[Comparison]) -> str:

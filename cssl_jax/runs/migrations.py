@@ -43,9 +43,27 @@ class View(SharedFolder):
 
 
 def view(files: SharedFolder) -> SharedFolder:
-    record = files.read_json(formats.CONFIG)
-    if json.loads(files.read(formats.CONFIG))["format_version"] == formats.VERSION:
+    record, version = files.read_json(formats.CONFIG), _version(files)
+    if version == formats.VERSION:
         return files
+    new = _from_format_1(files, record) if version == 1 else {}
+    config, kept = record["config"], ["train.whiten_from", "scenario.grows"]
+    config["train"]["whiten_from"] = "last_block"
+    is_adapting = config["train"].get("protect_start") and config["scenario"]["kind"] != "stream"
+    if is_adapting:  # `adapt` has other defaults now.
+        kept += ["objective.temperature"]
+        kept += ["strategy.name"] if config["strategy"]["name"] == "finetune" else []
+    record["kept"] = [*record.get("kept", ()), *kept]
+    new[formats.CONFIG] = storage.to_json({"own_methods": {}, **record})
+    return View(files.path, new)
+
+
+def _version(files: SharedFolder) -> int:
+    return json.loads(files.read(formats.CONFIG))["format_version"]
+
+
+def _from_format_1(files: SharedFolder, record: dict[str, Any]) -> dict[str, bytes]:
+    """Changes `record`, and returns the other files that are new."""
     new, config, origin = {}, record["config"], ""
     if not files.has(formats.METRICS) and (rows := [*_logged_for_tensorboard(files)]):
         new[formats.METRICS] = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
@@ -56,11 +74,10 @@ def view(files: SharedFolder) -> SharedFolder:
     with contextlib.suppress(UserError, OSError):  # Scores can be computed again.
         if results := _with_intervals(files.read_json(formats.RESULTS)):
             new[formats.RESULTS] = storage.to_json(results)
-    kept = [*_as_read(config["data"], origin), "data.fit"]  # `adapt` has another now.
+    record["kept"] = [*_as_read(config["data"], origin), "data.fit"]  # `adapt` has another now.
     config["data"]["groups_copies"] = False
     config["train"]["precision"] = _precision(config["train"].get("precision", "float32"), files)
-    new[formats.CONFIG] = storage.to_json({"own_methods": {}, **record, "kept": kept})
-    return View(files.path, new)
+    return new
 
 
 def migrate(files: SharedFolder) -> None:
@@ -72,10 +89,8 @@ def migrate(files: SharedFolder) -> None:
         return
     files.remove(f"{formats.CHECKPOINTS}/.partial")  # What a killed save left.
     record = old.read_json(formats.CONFIG)
-    if (
-        record["config"]["objective"]["name"] == "whiten"
-        and "objective" not in record["own_methods"]
-    ):
+    is_fit = record["config"]["objective"]["name"] == "whiten"
+    if is_fit and "objective" not in record["own_methods"]:
         _move_sums_out_of_checkpoints(old)
     for name, content in old.new.items():
         files.write(name, content)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Sequence
 
@@ -77,9 +78,15 @@ def record_environment(run: Run, run_step: int) -> None:
 
 
 def announce(
-    run: Run, plan: Plan, store: FeatureStore, tasks: Sequence[Task], first: int, run_step: int
+    run: Run,
+    plan: Plan,
+    store: FeatureStore,
+    tasks: Sequence[Task],
+    first: int,
+    run_step: int,
+    began: float,
 ) -> None:
-    """What the stages from `first` on will do, and how long that should take."""
+    """What the stages from `first` on will do, and how long all should take since `began`."""
     stages = [i for i in range(first, len(run.stages)) if i not in run.history.skipped]
     if not stages:
         return
@@ -92,9 +99,14 @@ def announce(
         _announce_fit(plan, sum(sizes))
     if plan.evaluation.view == CROP:  # Other features are not stored, so their time is not known.
         coming = [tasks[i] for stage in stages for i in run.stages[stage]]
-        minutes = max(1, round(_seconds(run, plan, store, coming, len(stages), steps) / 60))
-        words = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{minutes} min"
-        log.info("It should take about %s, with the scores.", words)
+        seconds = _seconds(run, plan, store, coming, len(stages), steps)
+        log.info("It should take about %s in all.", _in_words(seconds + time.monotonic() - began))
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 180:
+        return f"{5 * math.ceil(seconds / 5)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
 
 
 def _announce_fit(plan: Plan, images: int) -> None:
@@ -154,15 +166,14 @@ def _seconds(
     """From the time of one batch's features, and the forward passes that the work amounts to."""
     encoder, evaluation = run.encoder(None), plan.evaluation
     trained = np.concatenate([task.train for task in tasks])
-    batches = store.compute(encoder, np.resize(trained, 3 * store.batch_size), CROP)
-    times = [time.perf_counter() for _ in batches]
-    per_image = min(np.diff(times)) / store.batch_size  # The first batch is mostly compilation.
+    per_image = store.seconds_per_image(encoder, trained)
 
     scored = [task.images for task in tasks if len(task.test) and evaluation.methods]
     fitted = trained if plan.transform else trained[:0]
     seen = np.unique(np.concatenate([fitted, *scored]))
-    passes: float = store.count_missing(encoder, seen)
-    passes += len(fitted) * bool(plan.transform and plan.transform.is_augmented)
+    passes: float = len(store.missing(encoder, seen))
+    for view in plan.transform.views_for(plan.augment, plan.seed)[1:] if plan.transform else ():
+        passes += len(fitted if plan.trains_weights else store.missing(encoder, fitted, view))
     if plan.trains_weights:
         step, guard = plan.train_step, plan.guard
         passes += len(seen) * min(stages, evaluation.recent_tasks or stages)

@@ -10,6 +10,7 @@ import numpy as np
 from cssl_jax.config import keys
 from cssl_jax.config.plan import Plan, changed, to_plan
 from cssl_jax.config.schema import Config
+from cssl_jax.data import readers
 from cssl_jax.data.dataset import Dataset, Deliveries
 from cssl_jax.data.scenarios import Data, Task
 from cssl_jax.errors import UserError, number_of, printable, quoted
@@ -43,11 +44,14 @@ def check(path: Path, config: Config) -> tuple[Config, Run | None]:
         precision = stored.train.applied_precision
         log.info("The run goes on in %s, as it began.", precision)
     encoder, data = config.encoder.completed(stored.encoder), filled_in(config.data, stored.data)
-    plan = to_plan(config, encoder=encoder, data=data)
+    plan, kept = to_plan(config, encoder=encoder, data=data), run.record.get("kept", ())
+    if "strategy.name" in kept and plan.strategy_name != stored.strategy_name:
+        log.info("The run goes on with the strategy %s, as it began.", stored.strategy_name)
+        plan = to_plan(plan, strategy=stored.strategy, strategy_name=stored.strategy_name)
     settled: dict[str, object] = {"train.precision": precision}
     settled["data.pixel_range"] = data.pixel_range or stored.data.pixel_range
     if plan.method_names == stored.method_names:  # A key that a config cannot set is a constant.
-        given, kept = plan.flat(), run.record.get("kept", ())
+        given = plan.flat()
         settled |= {k: v for k, v in stored.flat().items() if k in kept or k not in given}
     plan = changed(plan, settled)
     if not keys.differences(run.plans(stored)[-1], plan):  # It knows of the later changes.
@@ -58,7 +62,7 @@ def check(path: Path, config: Config) -> tuple[Config, Run | None]:
 
 def load_data(config: Config, run: Run | None) -> Data:
     """The data in their tasks. Those of a stream follow the tasks that the `run` has begun."""
-    return _load(config, _history(run) if run and run.is_stream else stream.History())
+    return _load(config, _history(run) if run and run.is_open_ended else stream.History())
 
 
 def prepare(path: Path, plan: Plan, data: Data) -> Run:
@@ -68,7 +72,7 @@ def prepare(path: Path, plan: Plan, data: Data) -> Run:
     started = run and run.has_encoder(None) and not keys.differences(run.plan, plan)
     if run and (run.has_training() or (started and run.tasks == found)):
         _require_same_keys(run, plan)
-        if run.is_stream:
+        if run.is_open_ended:
             run = _with_corrected_labels(run, data.dataset, found)
             found = _extended(run, plan, data.dataset, found)
         else:
@@ -131,10 +135,10 @@ def trained_images(run: Run, plan: Plan) -> list[stream.Member]:
 
 
 def _stored_tasks(run: Run, plan: Plan) -> Data:
-    every = {i: own for i in range(len(run.tasks)) if run.is_stream and (own := run.members(i))}
+    tasks = range(len(run.tasks) if run.is_open_ended else 0)
+    every = {i: own for i in tasks if (own := run.members(i))}
     known = stream.History([task["name"] for task in run.tasks], run.classes, every)
-    unasked = plan.with_data(new_images="ignore", clip=True, unreadable="skip_all")
-    return _load(unasked, known, quietly=True)
+    return _load(plan.with_data(clip=True, unreadable="skip_all"), known, quietly=True)
 
 
 def _with_corrected_labels(run: Run, dataset: Dataset, found: list[TaskRecord]) -> Run:
@@ -161,8 +165,8 @@ def _with_corrected_labels(run: Run, dataset: Dataset, found: list[TaskRecord]) 
 
 def _load(config: Config, history: stream.History, quietly: bool = False) -> Data:
     scenario = config.scenario
-    known = history if scenario.is_open_ended else None
-    dataset = stream.load(config.data, scenario.domains, known, quietly)
+    dataset = stream.read(config.data, scenario, history)
+    readers.announced(dataset, config.data, quietly, may_be_empty=scenario.kind == "stream")
     return Data(dataset, scenario.tasks(dataset, config.seed, config.evaluation.validation))
 
 
@@ -171,18 +175,17 @@ def _history(run: Run) -> stream.History:
     begun, history = [i for stage in run.stages[: run.begun_stages()] for i in stage], run.history
     members = {i: own for i in begun if (own := run.members(i))}
     earlier = Deliveries(history.waiting, history.passed_over, history.declined)
-    undoing = None if run.plan.strategy.merges_tasks else run.rollback_command
     names, later = [task["name"] for task in run.tasks], range(len(begun), len(run.tasks))
     pending = {names[i]: own for i in later if (own := run.members(i))}
     return stream.History(
-        [names[i] for i in begun], run.classes, members, earlier, undoing, pending
+        [names[i] for i in begun], run.classes, members, earlier, pending, run.plan.trains_weights
     )
 
 
 def _with_tasks(run: Run, data: Data, tasks: list[TaskRecord]) -> Run:
     dataset = data.dataset
-    for i, task in enumerate(tasks if run.is_stream or run.plan.data.name == "folder" else ()):
-        own = np.flatnonzero(dataset.domains == i) if run.is_stream else data.tasks[i].train
+    for i, task in enumerate(tasks if run.is_open_ended or run.plan.data.name == "folder" else ()):
+        own = np.flatnonzero(dataset.domains == i) if run.is_open_ended else data.tasks[i].train
         run.write_members(task, stream.members(dataset, own))
     stages = run.plan.stages([task["held_out"] for task in tasks])
     return run.with_tasks(dataset.origin, dataset.classes, tasks, stages)
@@ -219,7 +222,7 @@ def _extended(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -
     )
     if begun and is_elsewhere and not is_recognised and plan.data.new_images != "train":
         remedy = (
-            "For another stream use another --workdir. If this one has moved there, add "
+            "For other images use another --workdir. If the run's own have moved there, add "
             "--config.data.new_images=train"
         )
         _refuse(

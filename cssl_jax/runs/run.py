@@ -17,7 +17,7 @@ from cssl_jax.features.encoder import Encoder, LinearMap, Tensors
 from cssl_jax.features.index import Converted, FeatureFile
 from cssl_jax.models import ADAPTERS, MLP, Model, state_dicts
 from cssl_jax.models.pretrained import linear_map
-from cssl_jax.runs import migrations
+from cssl_jax.runs import migrations, sums
 from cssl_jax.runs.store import RunStore
 from cssl_jax.system import formats, paths
 from cssl_jax.system.formats import ENCODERS, HEADS, TRANSFORMS, TURNED_DOWN
@@ -129,28 +129,37 @@ class Run(RunStore):
         tensors = encoder.tensors()
         self.write_tensors(folder, task, linear_map(tensors) if is_shared else tensors)
 
-    def write_transform_state(self, task: int, state: Tensors) -> None:
-        self.write_tensors(TRANSFORMS, task, state | {formats.CHECKSUM: formats.checksum(state)})
+    def write_transform_state(self, stage: int, state: Tensors) -> None:
+        chain, lacking = self._stored_sums(stage)
+        packed = sums.pack(state, [] if lacking else chain)
+        self.write_tensors(TRANSFORMS, self.stages[stage][-1], packed)
+
+    def _stored_sums(self, stage: int) -> tuple[list[Tensors], list[int]]:
+        """The files of the newest sound state before a stage, and the kept stages that it lacks."""
+        chain, kept = list[Tensors](), self.history.kept(stage)
+        for i, each in reversed([*enumerate(kept)]):
+            later, chain = chain, []
+            with contextlib.suppress(UserError, FileNotFoundError):
+                stored = self.tensors(TRANSFORMS, self.stages[each][-1])
+                if stored.pop(formats.CHECKSUM, None) == formats.checksum(stored):
+                    chain = [stored, *later]
+            if chain and sums.is_whole(chain[0]):
+                return chain, kept[i + len(chain) :]
+        return [], kept
 
     def transform_state(
         self, stage: int, has_images: Sequence[bool]
     ) -> tuple[Tensors | None, list[int]]:
-        """The newest whole state from before a stage, and the kept stages that it lacks."""
-        state, lacking = None, self.history.kept(stage)
-        for i, each in reversed([*enumerate(lacking)]):
-            with contextlib.suppress(UserError, FileNotFoundError):
-                stored = self.tensors(TRANSFORMS, self.stages[each][-1])
-                if stored.pop(formats.CHECKSUM, None) == formats.checksum(stored):
-                    state, lacking = stored, lacking[i + 1 :]
-                    break
+        """The newest sound state from before a stage, and the kept stages that it lacks."""
+        chain, lacking = self._stored_sums(stage)
         if gone := [each for each in lacking if not has_images[each]]:
-            file = self.path / TRANSFORMS / formats.weights_name(self.stages[lacking[-1]][-1])
+            file = self.path / TRANSFORMS / formats.weights_name(self.stages[lacking[0]][-1])
             raise UserError(
                 f"{printable(file)} is damaged or missing, and the images of task {some(gone)} are "
                 "gone. To go on would forget them.\nRestore the file or the images, or give them "
                 f"up: {self.rollback_command(gone[0])}"
             )
-        return state, lacking
+        return sums.unpack(chain) or None, lacking
 
     def stored_task(self, task: int | str | None) -> int | None:
         """Whose file has the encoder after `task`, at the "start", or else the current one."""
@@ -223,12 +232,15 @@ class Run(RunStore):
         # Without a range, the file had no image that one would bear on.
         if convert := source.with_data(pixel_range=theirs or own).converter_to(encoder):
             return Converted(file, convert), encoder
+        cause = "differs from this one in more than its linear map"
+        if source.input_dim < encoder.input_dim:
+            cause = "reads only the last block, where this one reads several"
         flags = f"--task={'start' if source.task is None else source.task}"
         if source.model.has_adapters or encoder.model.has_adapters:
             flags += " and --adapters" if source.model.has_adapters else " and without --adapters"
         raise UserError(
-            f"{printable(file.path)} is from the encoder {when(source.task)}, which differs from "
-            "this one in more than its linear map, so its features cannot be converted.\n"
+            f"{printable(file.path)} is from the encoder {when(source.task)}, which {cause}, so "
+            "its features cannot be converted.\n"
             f"`cssl-jax search {quoted(self.path)} {quoted(file.path)} IMAGES` still works, with "
             f"the old encoder, as does embed with {flags}, unless that task was rolled back. Or "
             "embed the images again."

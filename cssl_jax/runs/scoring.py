@@ -184,17 +184,20 @@ class Scorer(contextlib.AbstractContextManager):
             wanted = {i for i in wanted if self._row_of(i) <= row}
         elif chosen := self.results.evaluations[name]["settings"]["tasks"]:
             wanted = wanted & set(chosen)
-        if self._recent and row != UNTRAINED:
-            wanted = wanted & {
-                i for own in self.run.stages[: row + 1][-self._recent :] for i in own
-            }
-        return wanted - self.results.scored(name, row)
+        scenario, stages = self.plan.scenario, self.run.stages[: row + 1][-self._recent :]
+        is_own = not self.plan.evaluation.transfer
+        if row != UNTRAINED and (self._recent or (scenario.is_growing and is_own)):
+            wanted = wanted & {i for own in stages for i in own}
+        wanted = wanted - self.results.scored(name, row)
+        if scenario.is_growing:  # Its data are opened only now, since stored scores need none.
+            return {i for i in wanted if len(self._evaluator.tasks[i].test)}
+        return wanted
 
     @functools.cached_property
     def _scorable(self) -> set[int]:
         evaluation, scenario = self.plan.evaluation, self.plan.scenario
         resplit = evaluation.validation != self.run.plan.evaluation.validation
-        if evaluation.transfer or resplit or scenario.is_open_ended:
+        if evaluation.transfer or resplit or scenario.kind == "stream":
             classes_of = self._evaluator.store.dataset.classes_of
             tasks = [(len(t.test), classes_of(t.labelled)) for t in self._evaluator.tasks]
         else:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, Self
 
+from cssl_jax.data.scenarios import Scenario
 from cssl_jax.errors import UserError, printable, quoted, some
 from cssl_jax.evaluation.results import Results
 from cssl_jax.runs import migrations, stream
@@ -162,6 +163,10 @@ class RunStore:
         return self.record["config"]["scenario"]["kind"] == "stream"
 
     @property
+    def is_open_ended(self) -> bool:
+        return Scenario(**self.record["config"]["scenario"]).is_open_ended
+
+    @property
     def is_guarded(self) -> bool:
         keys = {f"guard.{key}": v for key, v in self.record["config"].get("guard", {}).items()}
         keys |= self.history.changes_before()
@@ -180,7 +185,7 @@ class RunStore:
         return some([self.tasks[i]["name"] for i in self.stages[stage]], 3)
 
     def members(self, task: int) -> list[stream.Member]:
-        """The images of a stream's task, or another's training images, if they were stored."""
+        """An open-ended run's task's images, or another's training images, if they were stored."""
         name = _members_name(self.tasks[task])
         stored = self.files.read_json(name) if self.files.has(name) else {"images": []}
         fields = (line.rsplit(" ", 2) for line in stored["images"])

@@ -1,6 +1,7 @@
 """Which of a stream's images are the tasks that a run has begun, and which are new ones.
 
-A task is known by its images' content, so its folder may be renamed, moved or copied.
+A task is known by its images' content, so its folder may be renamed, moved or copied, and
+whatever no task has is new.
 `arrange` is the whole policy, and touches no file.
 """
 
@@ -18,6 +19,7 @@ from cssl_jax.data import names, readers
 from cssl_jax.data.dataset import UNLABELLED, Dataset, Deliveries
 from cssl_jax.data.layouts.walking import Folder
 from cssl_jax.data.manifest import moved_note, on_one_side
+from cssl_jax.data.scenarios import Scenario
 from cssl_jax.data.settings import DataSettings
 from cssl_jax.errors import NothingYetError, UserError, number_of, printable, some
 from cssl_jax.system import paths
@@ -66,31 +68,32 @@ class History:
     # By task. One that has no stored members is the folder of its name.
     members: Mapping[int, Sequence[Member]] = dataclasses.field(default_factory=dict)
     earlier: Deliveries = dataclasses.field(default_factory=Deliveries)  # At the last start.
-    undoing: Callable[[int], str] | None = None  # The command that goes back to before a task.
     # By name and in order: tasks that were taken, and were rolled back or have not begun.
     pending: Mapping[str, Sequence[Member]] = dataclasses.field(default_factory=dict)
+    trains_weights: bool = False  # Then a few late images are too few for a task, and wait.
 
 
-def load(
-    settings: DataSettings, domains: Sequence[str], history: History | None, quietly: bool = False
-) -> Dataset:
-    """As `read`, and tells the user how the data were read and what is left out."""
-    dataset = read(settings, domains, history)
-    return readers.announced(dataset, settings, quietly, may_be_empty=history is not None)
-
-
-def read(settings: DataSettings, domains: Sequence[str], history: History | None) -> Dataset:
-    """A run's data. With a `history` they are a stream, whose tasks are its domains."""
-    if history is None:
-        return readers.read(settings, domains)
-    seen = {*history.tasks, *history.earlier.passed_over}
-    dataset = readers.read_as_found(settings, domains, "data.path", seen)
+def read(settings: DataSettings, scenario: Scenario, history: History) -> Dataset:
+    """A run's data. The tasks of an open-ended run are their domains."""
+    if not scenario.is_open_ended:
+        return readers.read(settings, scenario.domains)
+    if scenario.is_growing:  # It is a stream of one folder, whose later images all come late.
+        dataset = readers.read(settings)
+        own = paths.absolute(settings.path).name if settings.path else ""
+        name = next(iter([*history.tasks, *history.pending]), own or settings.name)
+        dataset = dataclasses.replace(dataset, domain_names=(name,), domains=0 * dataset.labels)
+        if dataset.is_test.all():
+            return dataset
+    else:
+        seen = {*history.tasks, *history.earlier.passed_over}
+        dataset = readers.read_as_found(settings, (), "data.path", seen)
     if dataset.domains is None:
         raise UserError(
             f"scenario.kind is stream, but {dataset.origin} has no tasks.\n"
             "A stream is a folder for each task, or a manifest with the column task."
         )
-    if dataset.layout == "manifest":  # Its small tasks are not half copied.
+    if not history.tasks if scenario.is_growing else dataset.layout == "manifest":
+        # These are not half copied, however small.
         settings = dataclasses.replace(settings, min_images=0)
     earlier, as_found = itertools.chain(*history.members.values()), dataset.is_test
     dataset = on_one_side(dataset, known_sides(dataset, earlier))
@@ -234,13 +237,12 @@ def _decide(
     owners: dict[str, int],
     rank: Callable[[str], int],
 ) -> tuple[list[Delivery], Deliveries]:
-    """Each candidate is taken, waits, is passed over or is asked about.
+    """Each candidate is taken, waits or is passed over.
 
     `owners` has the task of each image that is taken, and gains those of the new tasks.
     """
     waiting, passed_over = dict(found.waiting), dict(found.passed_over)
     begun, declined, new = list(history.tasks), set(history.earlier.declined), list[Delivery]()
-    doubts: dict[str, int] = {}  # Each with the first task that would have to be trained again.
 
     def take(delivery: Delivery, fresh: Sequence[Available]) -> None:
         taken, name = begun + [task.name for task in new], delivery.name
@@ -266,27 +268,21 @@ def _decide(
                 whose = f"Its images are those of task {some(known)}."
                 passed_over[name] = whose if known else "You chose to ignore it."
             continue
-        if not is_late and len(images) < settings.min_images:
-            has = number_of(len(images), "image")
+        # A test set may serve several tasks, but no image is learned from twice.
+        contents = _contents(fresh)
+        own = [i for i in images if i.content in contents or (i.is_test and not is_late)]
+        if len(own) < settings.min_images and (history.trains_weights or not is_late):
+            has = number_of(len(own), "new image")
             waiting.setdefault(name, f"It has {has}, and data.min_images is {settings.min_images}.")
         if name in waiting:
             continue
         is_early = begun and rank(name) < rank(begun[-1]) and name not in history.earlier.waiting
-        was_taken = _contents(fresh) <= _contents(history.pending.get(name, ()))
-        if was_taken or not (is_late or is_early) or settings.new_images == "train":
-            take(Delivery(name, fresh if is_late else images), fresh)
-        elif settings.new_images == "ignore":
-            declined |= _contents(fresh)
+        was_taken = contents <= _contents(history.pending.get(name, ()))
+        if settings.new_images == "ignore" and (is_late or is_early) and not was_taken:
+            declined |= contents
             passed_over[name] = f"You chose to ignore {len(fresh):,} of its images."
-        elif is_late:
-            has = number_of(len(fresh), "new image")
-            doubt = f"{name} has {has} beside those already taken: {_files(name, fresh)}."
-            doubts[doubt] = begun.index(name) if name in begun else min(known, default=len(begun))
         else:
-            doubt = f"The new task {name} sorts before {begun[-1]}, which the run has reached."
-            doubts[doubt] = next(i for i, other in enumerate(begun) if rank(name) < rank(other))
-    if doubts:
-        raise UserError(_question(doubts, history))
+            take(Delivery(name, own), fresh)
     for name in set(begun) - {each.name for each in candidates}:  # Emptied, and not waited for.
         waiting.pop(name, None)
     return new, Deliveries(waiting, passed_over, tuple(sorted(declined)))
@@ -352,18 +348,6 @@ def _mostly_in(task: Sequence[Member], available: Collection[str]) -> list[Membe
 
 def _files(folder: str, images: Sequence[Available]) -> str:
     return some([str(image.file).rpartition(f"{folder}/")[2] for image in images], 3)
-
-
-def _question(doubts: Mapping[str, int], history: History) -> str:
-    lines, task = [printable(doubt) for doubt in list(doubts)[:3]], min(doubts.values())
-    if len(doubts) > 3:
-        lines.append(f"So it is with {number_of(len(doubts) - 3, 'more folder')}.")
-    lines.append("To train on them as the next task, add --config.data.new_images=train")
-    lines.append("To ignore them from now on, add --config.data.new_images=ignore")
-    if history.undoing and task < len(history.tasks):
-        command = history.undoing(task)
-        lines.append(f"To train again from task {task}, with them, first run: {command}")
-    return "\n".join(lines)
 
 
 def _told(deliveries: Deliveries, earlier: Deliveries) -> Iterator[str]:

@@ -113,7 +113,7 @@ class Training(contextlib.AbstractContextManager):
         if not run.has_training():
             return Position(-1, 0, ended=True)
         # From an encoder alone, an experiment would end otherwise. So that is left to the user.
-        if not (run.is_stream or run.history.rollbacks or self._checkpoints.has_whole()):
+        if not (run.is_open_ended or run.history.rollbacks or self._checkpoints.has_whole()):
             raise UserError(
                 f"Every checkpoint is damaged or gone in {printable(run.path)}. Restore one from "
                 f"a copy, or go on from the last encoder alone:\n  {run.rollback_command(trained)}"

@@ -93,8 +93,8 @@ class ProgressBar:
     def skip(self, steps: int) -> None:
         self._task.completed += steps
 
-    def advance(self) -> None:
-        self._bar.advance(self._task.id)
+    def advance(self, steps: int = 1) -> None:
+        self._bar.advance(self._task.id, steps)
         task, gone = self._task, self._task.elapsed or 0
         status = f"{_clock(gone)} gone, {_clock(task.time_remaining)} left{self.note}"
         task.fields["status"] = status

@@ -7,21 +7,23 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
-VERSION = 2
+VERSION = 3
 
 CONFIG, TASKS, RESULTS = "config.json", "tasks.json", "results.json"
 PROVENANCE, METRICS, REPORT = "provenance.json", "metrics.jsonl", "report.html"
 ENCODERS, HEADS, CHECKPOINTS, TENSORBOARD = "encoders", "heads", "checkpoints", "tensorboard"
 HISTORY, MEMBERS, TURNED_DOWN, SET_ASIDE = "history.json", "members", "turned-down", "set-aside"
 TRANSFORMS = "transforms"  # The state of the transform after each task, where no weight trains.
+CENTRES = "centres"  # Of each judged task's images, in the first encoder's features.
 SCORING = "scoring"  # Checkpoints of evaluations that train, while they are under way.
-TASK_FOLDERS = (ENCODERS, HEADS, TRANSFORMS, TURNED_DOWN)  # Each has a `weights_name` for a task.
+TASK_FOLDERS = (ENCODERS, HEADS, TRANSFORMS, CENTRES, TURNED_DOWN)  # Each has `weights_name`s.
 OUTPUTS = (*TASK_FOLDERS, TENSORBOARD, METRICS, PROVENANCE, REPORT, HISTORY, MEMBERS)
 RUN_CONTENTS = (CONFIG, TASKS, RESULTS, CHECKPOINTS, *OUTPUTS)
 LOCK, LEASE = ".lock", ".lease"
 LOGS = "logs"  # In a sweep's directory, beside its runs.
 WHITENING = "whitening"  # The layer of a stored encoder that is its linear map.
 CHECKSUM = "checksum"  # Among the tensors of a transform's state, which nothing else can restore.
+TRIANGLE, ROOT = ".triangle", ".root"  # They end the names of that state's matrices.
 TOKEN_SCALE = "token_scale"  # In an export for timm: a factor in the layers that write to tokens.
 
 # In a checkpoint: Orbax's item, and JSON with its place in the run and its `files`' checksums.
@@ -93,14 +95,11 @@ class Comparison(TypedDict):
     too_small: bool
 
 
-class Drift(TypedDict):
-    """What has changed since the start on a fixed set of images. Each pair is [start, now]."""
+class Novelty(TypedDict):
+    """How a task's images compare with those of the tasks before it."""
 
-    name: str
-    images: int
-    neighbours: float
-    spread: list[float]
-    effective_rank: list[float]
+    nearer_to_own: float  # The percentage that is nearer to its own centre than to any other.
+    is_unlike: bool
 
 
 class Verdict(TypedDict):
@@ -112,7 +111,7 @@ class Verdict(TypedDict):
     cause: str | None
     words: str
     sets: list[Comparison]
-    drift: Drift | None
+    novelty: NotRequired[Novelty | None]
 
 
 class Rollback(TypedDict):

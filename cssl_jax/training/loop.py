@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import jax
 import numpy as np
@@ -19,11 +19,13 @@ from cssl_jax.fields import CONSTANT, BelowOne, Count, Natural, Plural, Range
 from cssl_jax.ops import parallel
 from cssl_jax.system import accelerators, hosts, process
 from cssl_jax.training import memory
-from cssl_jax.training.checkpoints import Checkpoints
 from cssl_jax.training.monitor import DivergenceCheck, Monitor
 from cssl_jax.training.positions import Position
 from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
+
+if TYPE_CHECKING:  # Orbax is slow to import.
+    from cssl_jax.training.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +77,7 @@ class Trainer:
     settings: TrainSettings
     loader: Loader
     monitor: Monitor
-    checkpoints: Checkpoints | None = None
+    checkpoints: "Checkpoints | None" = None
     rate_key: str = "optimizer"  # The config's section that holds the learning rate.
     features: Callable[[np.ndarray], np.ndarray] | None = None  # Of images, for a single pass.
     _stop: process.Stop = dataclasses.field(default_factory=process.Stop)

@@ -8,12 +8,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
-from tensorboardX import SummaryWriter
 
 from cssl_jax.errors import ANEW, DivergedError
 from cssl_jax.system import console, formats, hosts, paths, storage
@@ -113,7 +112,7 @@ class MetricsLog:
         self._kept = [row for row in rows if row["step"] <= step]
         self._logged = {(step, name) for row in self._kept if row["step"] == step for name in row}
         self._closing = contextlib.ExitStack()
-        self._writer: SummaryWriter | None = None
+        self._writer: Any = None
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         new = {name: value for name, value in metrics.items() if (step, name) not in self._logged}
@@ -136,7 +135,9 @@ class MetricsLog:
                 self._writer.close()
             self.flush()
 
-    def _open(self, step: int) -> SummaryWriter:
+    def _open(self, step: int) -> Any:
+        from tensorboardX import SummaryWriter  # Slow to import, and only training needs it.
+
         if paths.is_remote(self._run):  # An object cannot be appended to.
             self._local = Path(self._closing.enter_context(tempfile.TemporaryDirectory()))
         lines = "".join(json.dumps(row) + "\n" for row in self._kept)

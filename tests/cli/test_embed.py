@@ -59,7 +59,7 @@ def test_a_folders_features_need_neither_the_runs_data_nor_its_lock(stored, fold
     names = "2.png", "10.bmp", "a/b/c.PNG", "é.tif"
     assert found["paths"].tolist() == [str(folder / name) for name in names]
     assert_features(found["features"], models[1])
-    assert json.loads(zipfile.ZipFile(out).comment)["format_version"] == 2
+    assert json.loads(zipfile.ZipFile(out).comment)["format_version"] == 3
 
 
 def test_a_manifest_keeps_its_order_and_one_image_is_enough(stored, folder, tmp_path):

@@ -165,7 +165,7 @@ def test_a_run_that_another_process_is_using(finished, photos, refused):
 def test_a_run_from_a_later_release(name, finished, photos, refused):
     (finished / "encoders/task-1.safetensors").unlink()
     stored = json.loads((finished / name).read_text())
-    assert stored["format_version"] == 2
+    assert stored["format_version"] == 3
     (finished / name).write_text(json.dumps(stored | {"format_version": 99}))
     assert "Upgrade cssl-jax" in refused(*tiny.flags(photos, finished))
     assert json.loads((finished / name).read_text())["format_version"] == 99

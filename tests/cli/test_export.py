@@ -111,7 +111,7 @@ def test_the_file_has_pytorchs_layouts_and_its_preprocessing(photos, tmp_path):
         assert file.get_tensor("layer1.0.bn2.num_batches_tracked").dtype == np.int64
     kernel = models[0].params["encoder"]["conv1"]["kernel"]
     np.testing.assert_array_equal(weight, np.einsum("hwio->oihw", kernel))
-    assert (metadata["format_version"], metadata["task"]) == ("2", "0")
+    assert (metadata["format_version"], metadata["task"]) == ("3", "0")
     assert json.loads(metadata["encoder"])["width"] == 6
     assert json.loads(metadata["preprocessing"]) == {
         "resize": 19,
@@ -155,9 +155,9 @@ def test_no_runs_own_files_are_overwritten(photos, tmp_path):
     assert tiny.contents(tmp_path) == before
 
 
-def with_a_map(path, photos, name):
+def with_a_map(path, photos, name, joined=False):
     run, models = write_run(path, photos, VIEW | ENCODERS[name], stored=(0,))
-    write_encoder(Run.open(run), 1, models[0], map_seed=0)
+    write_encoder(Run.open(run), 1, models[0], map_seed=0, joined=joined)
     return run
 
 
@@ -178,7 +178,7 @@ def test_onnxruntime_gives_the_same_features_at_any_batch_size(name, photos, tmp
     import onnx
     import onnxruntime
 
-    run, task = with_a_map(tmp_path / "run", photos, name), int(name in QUICK)
+    run, task = with_a_map(tmp_path / "run", photos, name, joined=True), int(name != OTHERS[-1])
     assert "[n, 3, " in export(run, tmp_path / "model.onnx", task)
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
@@ -239,6 +239,28 @@ def test_timm_and_transformers_load_a_folder_that_has_moved(
         assert_close(defined["model"](views), run, files, task)
         output = kind.from_pretrained(folder)(views)
     assert_close(output.logits if task else output.pooler_output, run, files, task)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["dinov2", "resnet18", "vit_mean_fixed", "swin_shifted"])
+def test_a_folder_whose_map_reads_several_blocks_loads_through_its_hubconf(
+    name, photos, tmp_path, monkeypatch
+):
+    import timm
+    import torch
+
+    run = with_a_map(tmp_path / "run", photos, name, joined=True)
+    export(run, tmp_path / "first", None, "huggingface")
+    folder = (tmp_path / "first").rename(tmp_path / "THIS_FOLDER")
+    monkeypatch.chdir(tmp_path)
+    noise(50, 31).save("photo.jpg")
+    card = (folder / "README.md").read_text()
+    exec(card.partition("```python")[2].partition("```")[0], defined := {})
+    files = ["photo.jpg", *sorted(photos.glob("test/*/0.png"))[:3]]
+    views = torch.stack([defined["preprocess"](Image.open(file)) for file in files])
+    assert_close(defined["model"](views).detach(), run, files)
+    with pytest.raises(RuntimeError):  # And not the features from below the map.
+        timm.create_model(f"local-dir:{folder}", pretrained=True)
 
 
 @pytest.mark.torch

@@ -217,7 +217,7 @@ def test_a_stopped_command_is_resumed(embed, command, monkeypatch):
     monkeypatch.setattr(encoding, "BATCH_SIZE", 2)
     batches = iter([False, True])
 
-    def is_second_batch(bar):
+    def is_second_batch(bar, *_):
         return bar._task.description == "Computing features" and next(batches)
 
     tiny.interrupt(monkeypatch, console.ProgressBar, "advance", is_second_batch)

@@ -131,7 +131,7 @@ def test_a_bad_value_is_refused_in_one_line_that_names_its_key(as_flag):
 def test_default_names_are_those_of_the_release():
     """A changed name would start a new run beside the user's own."""
     changes = {"data.path": "/photos", "train.steps": "5", "objective.temperature": "1"}
-    config, name = loading.from_flags("adapt:simclr", changes, {})
+    config, name = loading.from_flags("adapt:simclr,finetune", changes, {})
     assert (name, loading.digest_name(config)) == (
         "adapt-simclr-finetune-photos-objective.temperature=1.0-train.steps=5",
         "simclr-finetune-4fa7b9e4",

@@ -114,8 +114,12 @@ def test_only_a_few_unreadable_images_are_skipped(good, bad, is_few, tmp_path):
     for i in range(bad):
         (tmp_path / f"day2/{i}.jpg").write_bytes(b"no image")
     settings = DataSettings(path=str(tmp_path), unreadable="skip")
+
+    def load_stream():
+        return readers.announced(read(tmp_path, stream.History()), settings, quietly=False)
+
     for load in (
-        lambda: stream.load(settings, (), stream.History()),  # By the folder, among however many.
+        load_stream,  # By the folder, among however many.
         lambda: readers.images(tmp_path / "day2", settings),
     ):
         if is_few:
@@ -124,7 +128,7 @@ def test_only_a_few_unreadable_images_are_skipped(good, bad, is_few, tmp_path):
             with pytest.raises(UserError):
                 load()
     settings = DataSettings(path=str(tmp_path), unreadable="skip_all")
-    assert len(stream.load(settings, (), stream.History()).images) == 200 + good
+    assert len(load_stream().images) == 200 + good
 
 
 def test_a_delivery_beyond_the_estimated_range_is_not_cut_off_unasked(tmp_path):

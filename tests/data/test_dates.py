@@ -72,13 +72,13 @@ def test_an_unclear_order_is_refused_with_a_remedy(names, words, way):
     assert not way or in_order(names, dates=way) == names
 
 
-def test_a_stream_takes_months_in_turn_and_asks_about_an_earlier_one(tmp_path):
+def test_a_stream_takes_months_in_turn_and_an_earlier_one_as_it_comes(tmp_path):
     write(tmp_path, *numbered("March", "April"))
     assert read(tmp_path, History(["March"])).domain_names == ("March", "April")
     assert "in time's order: March, April" in told(read(tmp_path, History()))
     assert read(tmp_path, History(), dates="none").domain_names == ("April", "March")
-    with pytest.raises(UserError, match="February sorts before April"):
-        read(write(tmp_path, *numbered("February")), History(["March", "April"]))
+    late = read(write(tmp_path, *numbered("February")), History(["March", "April"]))
+    assert late.domain_names == ("March", "April", "February")
 
 
 def test_a_manifests_tasks_are_in_times_order(tmp_path):

@@ -360,7 +360,6 @@ def test_a_stream_whose_folders_are_all_gone_keeps_its_tasks(tmp_path):
     [
         ("1.png", History(), r"holds images of no task \(1.png\)"),
         ("train/a/1.png", History(), "holds train/, but a stream"),
-        ("day9/1.png", History(["day10"]), "day9 sorts before day10"),
         ("day1/notes.txt", History(), "no usable images"),
     ],
 )

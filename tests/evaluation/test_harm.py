@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, multinomial
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, cross_val_predict
-from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
+from sklearn.neighbors import KNeighborsClassifier
 
 from cssl_jax.evaluation import harm, metrics
 from cssl_jax.features import neighbours
@@ -78,16 +78,6 @@ def test_ten_images_of_each_patient_prove_no_more_than_one():
     before, after = outcomes(10, 0, 3)
     many = metrics.gain(after.repeat(10), before.repeat(10), np.arange(10).repeat(10))
     assert many == metrics.gain(after, before, np.arange(10))
-
-
-def test_drift_is_the_share_of_neighbours_that_changed():
-    rng = np.random.default_rng(0)
-    old = rng.normal(size=(60, 5))
-    new = old + 0.5 * rng.normal(size=old.shape)
-    search = NearestNeighbors(n_neighbors=10, metric="cosine")
-    a, b = (search.fit(rows).kneighbors_graph().toarray() for rows in (old, new))
-    assert harm.drift(old, new) == pytest.approx(100 - 100 * (a * b).sum() / 600, abs=0.051)
-    assert harm.drift(old, 3 * old[:, ::-1]) == 0
 
 
 def missing(name, *misses, images=240):

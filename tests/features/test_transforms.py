@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 from sklearn.decomposition import PCA as TheirPCA
-from whitened import by_the_formula
+from whitened import assert_same_but_for_signs, by_the_formula, on_blocks
 
 from cssl_jax.config.names import TRANSFORMS
 from cssl_jax.features import linear
 from cssl_jax.features.neighbours import l2_normalize
 from cssl_jax.features.pca import PCA
-from cssl_jax.features.whitening import Whitening
+from cssl_jax.features.whitening import ViewWhitening, Whitening
 
 
 def fitted(transform, x, v, parts=1):
-    state, features = transform.init(x.shape[1]), np.stack([x, v][: 1 + transform.is_augmented])
+    state, features = transform.init(x.shape[1:]), np.stack([x, v][: 1 + transform.is_augmented])
     for part in np.array_split(features, parts, axis=1):
         state = transform.update(state, part.astype(np.float64))
     return transform.finalize(state)
@@ -28,7 +28,53 @@ def far_from_zero():
 
 def test_whitening_in_parts_is_the_formula(far_from_zero):
     x, v = far_from_zero
-    np.testing.assert_allclose(fitted(Whitening(), x, v, 20)(x), by_the_formula(x, v, x), atol=1e-3)
+    found = fitted(ViewWhitening(), x, v, 20)(x)
+    np.testing.assert_allclose(found, by_the_formula(x, v, x), atol=1e-3)
+
+
+WIDTHS = [4, 6, 10]
+
+
+def on_deliveries(deliveries, transform=None):
+    transform = transform or Whitening()
+    state = transform.init(WIDTHS)
+    for features in deliveries:
+        state = transform.update(state, features)
+    return transform.finalize(state)
+
+
+def deliveries(*sizes):
+    rng = np.random.default_rng(0)
+    mixing, scales = rng.normal(size=(2, 20, 20)), np.repeat([30, 0.1, 1], WIDTHS)
+    rows = [2 + rng.normal(size=(size, 20)) @ mixing[0] for size in sizes]
+    return [np.stack([x, x + rng.normal(size=x.shape) @ mixing[1] / 2]) * scales for x in rows]
+
+
+@pytest.mark.parametrize("sizes", [(900, 30, 200), (8, 5)])
+def test_whitening_of_blocks_is_the_formula_in_any_order(sizes):
+    given = deliveries(*sizes)
+    rows = deliveries(50)[0][1]
+    found = on_deliveries(given)(rows)
+    assert_same_but_for_signs(found, on_blocks(given, WIDTHS, rows), atol=1e-4)
+    np.testing.assert_allclose(on_deliveries(given[::-1])(rows), found, atol=1e-5)
+
+
+def test_the_first_features_vary_most_and_the_map_has_an_inverse():
+    [features] = deliveries(3000)
+    linear_map = on_deliveries([features])
+    covariance = np.cov(linear_map(features[0]).T)
+    assert (np.diff(np.diag(covariance)) < 0).all()
+    assert abs(covariance - np.diag(np.diag(covariance))).max() < 0.02
+    back = (linear_map(features[1]) - linear_map.bias) @ np.linalg.inv(linear_map.kernel)
+    np.testing.assert_allclose(back, features[1], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("images", "strength"), [(2, 1), (500, 0)])
+def test_without_evidence_the_cosines_are_those_of_the_last_block(images, strength):
+    rows = deliveries(50)[0][0]
+    found = on_deliveries(deliveries(images), Whitening(strength))(rows)
+    before, after = l2_normalize(rows[:, -10:]), l2_normalize(found)
+    assert abs(after @ after.T - before @ before.T).mean() < 0.02 * strength + 1e-3
 
 
 def test_pca_in_parts_is_scikit_learns(far_from_zero):

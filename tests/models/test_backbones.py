@@ -48,6 +48,20 @@ def test_one_pass_gives_the_output_of_each_block(family):
         assert is_same == [block < changed for block in range(3)]
 
 
+def test_the_joined_blocks_of_the_usual_models_never_change(family):
+    """Stored maps read them, and do not name them."""
+    expected = {
+        "resnet18": {3: 128, 5: 256, 7: 512},
+        "resnet50": {6: 512, 12: 1024, 15: 2048},
+        "vit_small": {5: 384, 7: 384, 9: 384, 11: 384},
+        "vit_large": {11: 1024, 15: 1024, 19: 1024, 23: 1024},
+        "swin_tiny": {3: 192, 9: 384, 11: 768},
+    }
+    found = {name: EncoderSettings(name).build(224).joined_blocks for name in family.variants}
+    assert found.keys() & expected.keys()
+    assert all(expected.get(name, blocks) == blocks for name, blocks in found.items())
+
+
 def test_onnx_takes_a_linear_map_to_another_size(family):
     import onnxruntime
 
@@ -65,7 +79,7 @@ def test_the_pytorch_code_takes_a_linear_map_to_another_size(family):
 
     model, scope = model_of(family), {}
     backbone = model.modules["encoder"]
-    exec("\n".join(backbone.torch_code(outputs=4)), scope)
+    exec("\n".join(backbone.torch_code(model.feature_dim, 4)), scope)
     tensors = state_dicts.to_torch(model)
     tensors[f"{backbone.last_layer}.weight"] = np.eye(4, model.feature_dim)
     tensors[f"{backbone.last_layer}.bias"] = np.ones(4)

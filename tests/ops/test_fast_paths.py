@@ -56,6 +56,17 @@ def test_the_convolution_by_products_is_xlas(side, size, stride, float64):
     np.testing.assert_allclose(ours, theirs, atol=1e-11)
 
 
+@pytest.mark.parametrize("side", [3, 4])
+def test_many_small_maps_give_xlas_convolution_with_and_without_a_gradient(side, float64):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(8, side, side, 64)), rng.normal(size=(3, 3, 64, 64)) / 24
+    ours = functools.partial(cpu.conv_general_dilated, strides=(1, 1), padding=[(1, 1)] * 2)
+    theirs = functools.partial(plain_convolution, 1, 1)
+    np.testing.assert_allclose(jax.jit(ours)(x, kernel), theirs(x, kernel), atol=1e-11)
+    found, expected = (value_and_gradients(each, x, kernel) for each in (ours, theirs))
+    np.testing.assert_allclose(found, expected, atol=1e-11)
+
+
 @pytest.mark.parametrize(
     ("size", "stride", "padding"), [(3, 1, 1), (3, 1, 2), (3, 2, 1), (1, 2, 0)]
 )

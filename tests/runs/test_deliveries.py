@@ -4,8 +4,6 @@ import dataclasses
 import errno
 import json
 import random
-import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from streams import arrive, weights
 from cssl_jax import main
 from cssl_jax.data.dataset import Deliveries
 from cssl_jax.data.settings import DataSettings
-from cssl_jax.errors import NothingYetError, UserError
+from cssl_jax.errors import NothingYetError
 from cssl_jax.runs import stream
 from cssl_jax.runs.run import Run
 from cssl_jax.runs.stream import Available, History, Member
@@ -40,7 +38,7 @@ def arranged(inbox, history, waiting=None, **settings):
     tasks, deliveries, _ = stream.arrange(folders, found, history, DataSettings(**settings))
     members = {i: [Member(c, 0, test) for c, test, *_ in t.images] for i, t in enumerate(tasks)}
     names = [task.name for task in tasks]
-    after = History(names, (), members | history.members, deliveries, "undo {}".format)
+    after = History(names, (), members | history.members, deliveries, {}, history.trains_weights)
     return [(task.name, "".join(image.content for image in task.images)) for task in tasks], after
 
 
@@ -67,22 +65,31 @@ def test_a_half_copied_folder_waits_and_keeps_its_claim(history):
 
 
 @pytest.mark.parametrize(
-    ("change", "doubt", "trained", "again"),
+    ("change", "trained", "again"),
     [
-        ({"day2": "efgHxY"}, "2 new images.* x.png, Y.png", ("day2 (2)", "xY"), ["efgHxY"]),
-        ({"day1b": "xyZ"}, "day1b sorts before day2", ("day1b", "xyZ"), ["xyZ", "efgH"]),
+        ({"day2": "efgHxY"}, ("day2 (2)", "xY"), ["efgHxY"]),
+        ({"day1b": "xyZ"}, ("day1b", "xyZ"), ["xyZ", "efgH"]),
     ],
 )
-def test_each_answer_about_new_images_is_remembered(change, doubt, trained, again, history):
+def test_whatever_is_new_is_the_next_task_unless_it_is_declined(change, trained, again, history):
     inbox, old = TWO_DAYS | change, list(TWO_DAYS.items())
-    with pytest.raises(UserError, match=f"(?s){doubt}.*undo 1$"):
-        arranged(inbox, history)
-    for answer, expected in ("train", [*old, trained]), ("ignore", old):
-        tasks, after = arranged(inbox, history, new_images=answer)
+    for settings, expected in ({}, [*old, trained]), ({"new_images": "ignore"}, old):
+        tasks, after = arranged(inbox, history, **settings)
         assert tasks == expected == arranged(inbox, after)[0]
-        with pytest.raises(UserError, match=r"1 new image beside .* w\.png"):
-            arranged(inbox | {"day2": inbox["day2"] + "w"}, after)
+        later, _ = arranged(inbox | {"day2": inbox["day2"] + "w"}, after)
+        assert later[:-1] == expected and later[-1][1] == "w"
     assert [letters for _, letters in arranged(inbox, rolled_back(history, 1))[0][1:]] == again
+
+
+def test_no_image_is_learned_from_twice_but_a_test_set_may_be_shared(history):
+    assert arranged(TWO_DAYS | {"day3": "aijkD"}, history)[0][2:] == [("day3", "ijkD")]
+
+
+@pytest.mark.parametrize("trains_weights", [False, True])
+def test_a_few_late_images_wait_only_where_weights_train(trains_weights, history):
+    history = dataclasses.replace(history, trains_weights=trains_weights)
+    tasks, after = arranged(TWO_DAYS | {"day1": "abcDx"}, history, min_images=3)
+    assert (len(tasks), [*after.earlier.waiting]) == ((2, ["day1"]) if trains_weights else (3, []))
 
 
 def test_folders_are_known_by_their_content(history):
@@ -113,9 +120,9 @@ def test_tasks_that_were_moved_are_taken_again_as_they_were(kept, history):
 
 
 @pytest.mark.parametrize("answer", ["ask", "ignore"])
-def test_a_folder_that_was_taken_is_not_asked_about_again(answer, history):
+def test_a_folder_that_was_taken_is_taken_again_after_a_rollback(answer, history):
     inbox = TWO_DAYS | {"day1b": "ijK", "day2": "efgHxY"}
-    tasks, history = arranged(inbox, history, new_images="train")
+    tasks, history = arranged(inbox, history)
     assert tasks[2:] == [("day1b", "ijK"), ("day2 (2)", "xY")]
     assert arranged(inbox, rolled_back(history, 2), new_images=answer)[0] == tasks
     del inbox["day1b"]
@@ -129,8 +136,7 @@ def test_a_pending_task_whose_images_are_gone_is_named(history):
 
 def test_late_images_in_a_renamed_folder_can_be_trained_with_it(history):
     inbox = {"day1": "abcD", "renamed": "efgHxY"}
-    with pytest.raises(UserError, match=r"undo 1$"):
-        arranged(inbox, history)
+    assert arranged(inbox, history)[0][2:] == [("renamed", "xY")]
     assert arranged(inbox, rolled_back(history, 1))[0] == list(inbox.items())
 
 
@@ -162,15 +168,7 @@ def test_files_that_become_readable_are_late_images(tmp_path, monkeypatch):
         data = read(tmp_path, History())
     assert "cat10.png: Permission denied" in data.faults[0]
     history = History(data.domain_names, data.classes, {0: stream.members(data, np.arange(20))})
-    assert np.bincount(read(tmp_path, history, new_images="train").domains).tolist() == [20, 2]
-
-
-def choices(message):
-    """Each as the flags to add to the command, and a command to run before it."""
-    found = [([flag], []) for flag in re.findall(r"add (--\S+)", message)]
-    return found + [
-        ([], shlex.split(line)) for line in re.findall("cssl-jax (rollback .*)", message)
-    ]
+    assert np.bincount(read(tmp_path, history).domains).tolist() == [20, 2]
 
 
 def test_a_first_folder_that_is_half_copied_is_no_failure(command, tmp_path):
@@ -180,7 +178,7 @@ def test_a_first_folder_that_is_half_copied_is_no_failure(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_follows_its_inbox(command, refused, tmp_path):
+def test_a_run_follows_its_inbox(command, tmp_path):
     inbox, run = arrive(tmp_path / "inbox", "day1", "day2"), tmp_path / "run"
     command(*(flags := streams.flags(tmp_path, {"data.min_images": 10})))
     expected, whole = tiny.outcome(run), tiny.results(run)
@@ -199,18 +197,17 @@ def test_a_run_follows_its_inbox(command, refused, tmp_path):
     assert tiny.results(run)["evaluations"] == whole["evaluations"]
     np.testing.assert_equal(tiny.outcome(run), expected)
 
-    arrive(inbox, "day2", numbers=range(10, 13))
+    arrive(inbox, "day2", numbers=range(10, 15))
     arrive(inbox, "day3", numbers=range(3))
     (inbox / "done/day1/cat/cat0.png").unlink()
-    before, message = tiny.contents(run), refused(*flags)
-    assert tiny.contents(run) == before and len(choices(message)) == 3
-    command(*flags, *choices(message)[0][0])
+    command(*flags)
     late = tiny.results(run)["tasks"][2]
-    assert (late["name"], late["train_images"] + late["test_images"]) == ("day2 (2)", 6)
+    assert (late["name"], late["train_images"] + late["test_images"]) == ("day2 (2)", 10)
     assert is_scored()[:2] == [False, True]
     assert list(json.loads(command("status", run, "--json"))["waiting"]) == ["day3"]
-    arrive(inbox, "day2", numbers=range(13, 14))
-    assert "2 new images" in refused("train", f"--workdir={run}")  # The flag held only once.
+    arrive(inbox, "day2", numbers=range(15, 16))
+    command("train", f"--workdir={run}")  # Two images are too few to train weights on.
+    assert {*json.loads(command("status", run, "--json"))["waiting"]} == {"day2", "day3"}
 
 
 class Courier:
@@ -316,14 +313,7 @@ def test_any_sequence_ends_in_a_finished_run(photos, tmp_path, capsys, monkeypat
         if rng.random() < 0.4:
             call(*train, is_killed=True)
             continue
-        more = []
-        for _ in range(4):
-            status, message = call(*train, *more)
-            if status != 2:
-                break
-            assert choices(message), message
-            more, first = rng.choice(choices(message))
-            assert not first or call(*first)[0] == 0
+        status, message = call(*train)
         assert status in (0, 3), message
         found = Run.open(run)
         assert found.is_finished() and call("status", run)[0] == 0

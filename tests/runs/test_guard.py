@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import streams
 import tiny
+from PIL import Image
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
 from streams import arrive, spoil, weights
 from tiny import interrupt
 
 import cssl_jax
-from cssl_jax.evaluation import harm
 from cssl_jax.runs import guard
 from cssl_jax.runs.run import Run
 from cssl_jax.training.checkpoints import Checkpoints
@@ -102,24 +102,21 @@ def test_a_task_is_pulled_back_towards_the_current_weights(guarded, command, tmp
 def test_without_labels_a_task_is_not_judged(command, tmp_path):
     arrive(tmp_path / "inbox", "day1", "day2", labelled=False, numbers=range(20))
     assert "not judged" in command(*streams.flags(tmp_path, {"guard.mode": "on"}))
-    first, second = (verdict["drift"] for verdict in verdicts(tmp_path / "run"))
-    assert first["name"] == second["name"] == "day1" and first["spread"][0] == second["spread"][0]
-    files = sorted((tmp_path / "inbox/day1").iterdir())
-    rows = [cssl_jax.load_encoder(tmp_path / "run", task)(files) for task in ("start", 1)]
-    assert 0 < second["neighbours"] == pytest.approx(harm.drift(*rows), abs=1)
-    assert "does not compare" not in verdicts(tmp_path / "run")[1]["words"]
+    first, second = (verdict["novelty"] for verdict in verdicts(tmp_path / "run"))
+    assert first is None and second["nearer_to_own"] < 90
 
 
-def test_the_drift_says_when_its_images_change(command, tmp_path):
-    inbox = arrive(tmp_path / "inbox", "day1", labelled=False, numbers=range(4))  # Too few.
-    arrive(inbox, "day2", labelled=False, numbers=range(12))
+def test_a_delivery_unlike_all_before_it_is_named_though_those_are_gone(command, tmp_path):
+    inbox = arrive(tmp_path / "inbox", "a", "b", labelled=False)
     command(*(flags := streams.flags(tmp_path, GENTLE | {"guard.mode": "on"})))
-    shutil.rmtree(inbox / "day2")
-    arrive(inbox, "day3", labelled=False, numbers=range(12))
+    for name in "ab":
+        shutil.rmtree(inbox / name)
+    for file in arrive(inbox, "c", "d", labelled=False).rglob("*.png"):
+        Image.fromarray(np.asarray(Image.open(file)) // np.uint8([1, 9, 9])).save(file)  # Red.
     command(*flags)
     found = verdicts(tmp_path / "run")
-    assert [each["drift"] and each["drift"]["name"] for each in found] == [None, "day2", "day3"]
-    assert "does not compare with the last, which was on day2" in found[2]["words"]
+    assert [each["novelty"]["is_unlike"] for each in found[1:]] == [False, True, False]
+    assert " ".join(command("status", tmp_path / "run").split()).count(found[2]["words"]) == 1
 
 
 def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_path, monkeypatch):

@@ -71,13 +71,21 @@ def test_a_finished_run_keeps_its_results_and_curves(command):
     for run in map(Path, ["runs/adapt", "runs/simclr"]):
         results, curves = tiny.results(run), Run.open(run).curves()
         assert "has finished" in command("train", f"--workdir={run}")
-        assert json.loads((run / "config.json").read_text())["format_version"] == 2
+        assert json.loads((run / "config.json").read_text())["format_version"] == 3
         found = tiny.results(run)
         for also in (entry["also"] for entry in found["evaluations"].values()):
             [[gain]], [[margin]] = also["gain"]["trained"], also["gain_margin"]["trained"]
             assert also.pop("gain_interval")["trained"] == [[[gain - margin, gain + margin]]]
-        assert (found, Run.open(run).curves()) == (results | {"format_version": 2}, curves)
+        assert (found, Run.open(run).curves()) == (results | {"format_version": 3}, curves)
         assert_features(run.name, run.name)
+
+
+@pytest.mark.parametrize("run", RUNS[:2])
+def test_the_command_that_began_a_run_still_fits_it_though_the_defaults_have_changed(run, command):
+    command(*json.loads(Path("commands.json").read_text())[run])
+    plan = Run.open(Path("runs", run)).plan
+    assert (plan.strategy_name, plan.train.whiten_from) == ("finetune", "last_block")
+    assert_features(run, run)
 
 
 def test_a_migration_that_is_killed_at_any_write_is_finished_by_the_next(monkeypatch):
@@ -115,7 +123,7 @@ def test_exports_keep_their_fingerprint_and_serve_as_pretrained_models(command):
     command("export", "runs/adapt", "--out=now.onnx")
     old, new = (onnxruntime.InferenceSession(f"{name}.onnx") for name in ("adapt", "now"))
     metadata = [each.get_modelmeta().custom_metadata_map for each in (old, new)]
-    assert metadata[0] | {"format_version": "2"} == metadata[1]
+    assert metadata[0] | {"format_version": "3"} == metadata[1]
     images = {"images": np.random.default_rng(0).normal(size=(2, 3, 8, 8)).astype(np.float32)}
     np.testing.assert_allclose(old.run(None, images), new.run(None, images), atol=1e-5)
     for name in "adapt.safetensors", "hub":

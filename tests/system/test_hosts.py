@@ -113,6 +113,17 @@ def test_two_hosts_end_where_one_process_does(
 
 
 @pytest.mark.slow
+def test_two_hosts_embed_as_one_process_does(start, finished, photos, command, tmp_path):
+    children = start(["embed", str(finished), str(photos), "--out=found.npz"])
+    command("embed", finished, photos, f"--out={tmp_path}/alone.npz")
+    ended(children)
+    found, alone = (np.load(tmp_path / name) for name in ("host0/found.npz", "alone.npz"))
+    assert found["paths"].tolist() == alone["paths"].tolist()
+    np.testing.assert_allclose(found["features"], alone["features"], atol=1e-5)
+    assert not any((tmp_path / "host1").iterdir())
+
+
+@pytest.mark.slow
 def test_two_hosts_adapt_a_model_as_one_process_does(
     start, finished, photos, command, tmp_path, float64
 ):
