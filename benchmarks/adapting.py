@@ -1,6 +1,6 @@
 """Adapts public encoders to four domains with the default settings, and prints the tables.
 
-    python benchmarks/adapting.py DATA [--out=runs/adapting] [--only=whiten,stream,simclr,dinov2]
+    python benchmarks/adapting.py DATA [--out=runs/adapting] [--only=whiten,stream,...]
 
 DATA has the folders bloodcells, signs, eurosat and everyday, each with train/ and test/. What is
 finished is not done again, and what was stopped resumes. docs/results.md has the tables.
@@ -8,78 +8,163 @@ finished is not done again, and what was stopped resumes. docs/results.md has th
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import json
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cssl_jax.features.store import FeatureStore
+from cssl_jax.data.shuffling import sample
+from cssl_jax.features import linear, neighbours
+from cssl_jax.features.encoder import Encoder
+from cssl_jax.features.pca import PCA
+from cssl_jax.features.store import CROP, FeatureStore
+from cssl_jax.features.transform import Transform
+from cssl_jax.features.whitening import ViewWhitening, Whitening
 from cssl_jax.runs import resume
 from cssl_jax.runs.run import Run
 
 DOMAINS = ("bloodcells", "signs", "eurosat", "everyday")
 PROBES = ("knn", "five_shot", "linear")
-RESNET = {"encoder.init_from": "timm/resnet18.a1_in1k", "data.image_size": 64, "data.fit": "crop"}
 AT_112 = {"data.image_size": 112}
+RESNET = {"encoder.init_from": "timm/resnet18.a1_in1k", "data.image_size": 64, "data.fit": "crop"}
+Features = Callable[[np.ndarray], np.ndarray]  # From a backbone's joined features.
+
+
+class Domain:
+    """A run's images and their stored features, to score other maps by the run's own probes."""
+
+    def __init__(self, path: Path) -> None:
+        self.run = run = Run.open(path)
+        self.dataset, [self.task] = resume.load_data(run.plan, None)
+        self.store = FeatureStore(self.dataset, run.plan.data, run.plan.evaluation.batch_size)
+        self.pretrained, parts = run.encoder(None), [self.task.labelled, self.task.test]
+        [self.train], [self.test] = self.store.joined(self.pretrained, parts, [CROP])
+
+    def fitted(self, transform: Transform, count: int | None = None) -> Features:
+        images, plan = self.task.train, self.run.plan
+        views = transform.views_for(plan.augment, plan.seed)
+        deliveries = [sample(images, count or len(images))]
+        return transform.fit(None, self.pretrained, self.store, deliveries, views)[0].transform
+
+    def standardised(self, joined: np.ndarray) -> np.ndarray:
+        return (joined - self.train.mean(axis=0)) / (self.train.std(axis=0) + 1e-3)
+
+    def first(self, count: int) -> Features:
+        encoder = self.run.encoder(0)
+        return lambda joined: encoder.transform(joined)[:, :count]
+
+    def scores(self, features: Features) -> str:
+        train, test, labels = features(self.train), features(self.test), self.dataset.labels
+        given = train, labels[self.task.labelled], test
+        found = (
+            neighbours.knn(*given, *self.run.plan.evaluation.knn),
+            neighbours.five_shot(*given),
+            linear.classify(*given, True, self.dataset.units[self.task.labelled]),
+        )
+        return triple(100 * np.mean(each[..., 0] == labels[self.task.test]) for each in found)
 
 
 def whiten(data: Path, out: Path) -> None:
-    heading("k-NN", "PCA", "Five-shot", "PCA", "Linear", "`everyday`, k-NN")
-    for domain in DOMAINS:
-        run = train("adapt", data / domain, out / f"whiten-{domain}", AT_112)
-        baseline = train("adapt:pca", data / domain, out / f"pca-{domain}", AT_112)
-        own = [change([run], probe) for probe in PROBES]
-        plain = [change([baseline], probe).partition("→ ")[2] for probe in PROBES]
-        other = elsewhere([run], data) if domain != "everyday" else ""
-        row(f"`{domain}`", own[0], plain[0], own[1], plain[1], own[2], other)
-    minutes(out / "whiten-bloodcells")
+    runs = [train("adapt", data / name, out / f"whiten-{name}", AT_112) for name in DOMAINS]
+    domains = [*map(Domain, runs)]
+    heading(*DOMAINS)
+    row("Pretrained", *(stored(run, pretrained=True) for run in runs))
+    row("`adapt`", *map(stored, runs))
+    for count in 384, 128:
+        row(f"Its first {count} features", *(each.scores(each.first(count)) for each in domains))
+    row("PCA whitening", *(each.scores(each.fitted(PCA())) for each in domains))
+    row("The same blocks, standardised", *(each.scores(each.standardised) for each in domains))
+    row("The last block alone", *(each.scores(each.fitted(ViewWhitening())) for each in domains))
+    for count in 20, 50, 200:
+        row(f"From {count} images", *(d.scores(d.fitted(Whitening(), count)) for d in domains))
+
+
+def default(data: Path, out: Path) -> None:
+    runs = [train("adapt", data / name, out / f"default-{name}", {}) for name in DOMAINS]
+    heading(*DOMAINS)
+    row("Pretrained", *(stored(run, pretrained=True) for run in runs))
+    row("`adapt`", *map(stored, runs))
+
+
+def larger(data: Path, out: Path) -> None:
+    keys = {"data.image_size": 224, "train.epochs": 0, "evaluation.report": False}
+    runs = [train("adapt", data / name, out / f"at224-{name}", keys) for name in DOMAINS]
+    heading(*DOMAINS)
+    row("Pretrained, at 224 px", *(stored(run, pretrained=True) for run in runs))
+
+
+def resnet(data: Path, out: Path) -> None:
+    runs = [train("adapt", data / name, out / f"resnet-{name}", RESNET) for name in DOMAINS]
+    heading(*DOMAINS)
+    row("Pretrained", *(stored(run, pretrained=True) for run in runs))
+    row("The last block alone", *(d.scores(d.fitted(ViewWhitening())) for d in map(Domain, runs)))
+    row("`adapt`", *map(stored, runs))
 
 
 def stream(data: Path, out: Path) -> None:
-    runs, domains = [], ("bloodcells", "signs", "everyday")
-    for name, order in ("forwards", domains), ("backwards", domains[::-1]):
+    runs = []
+    for name, order in ("forwards", DOMAINS), ("backwards", DOMAINS[::-1]):
         for i, domain in enumerate(order):
             (inbox := out / f"inbox-{name}").mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 (inbox / f"{i}-{domain}").symlink_to((data / domain).resolve())
-        runs.append(train("adapt_stream", inbox, out / f"stream-{name}", AT_112))
-    heading("k-NN", "Five-shot", "Linear")
-    for i, domain in enumerate(domains):
-        row(f"`{domain}`", *(change(runs[:1], probe, i) for probe in PROBES))
-    first, second = (features(out / "whiten-everyday", Run.open(run)) for run in runs)
-    print(f"\nIn the other order, features of std {first.std():.2f} differ by at most", end=" ")
-    print(f"{abs(first - second).max():.1e}.")
+        keys: dict[str, Any] = {"evaluation.methods": "", "evaluation.report": False}
+        runs.append(Run.open(train("adapt_stream", inbox, out / f"stream-{name}", AT_112 | keys)))
+    domains = [Domain(out / f"whiten-{name}") for name in DOMAINS]
+    first, second = (run.encoder(len(DOMAINS) - 1) for run in runs)
+    heading(*DOMAINS)
+    row("After a stream of all four", *(each.scores(first.transform) for each in domains))
+    ours, other = (each.transform(domains[-1].test) for each in (first, second))
+    print(f"\nIn the other order, features of std {ours.std():.2f} differ by at most", end=" ")
+    print(f"{abs(ours - other).max():.1e}.")
+    for run in runs:
+        print(*(verdict["words"] for verdict in run.history.verdicts.values()), sep="\n")
 
 
 def simclr(data: Path, out: Path, seeds: int) -> None:
-    heading("k-NN", "Five-shot", "Linear", "`everyday`, k-NN")
-    for domain in DOMAINS[:3]:
-        runs = [
-            train("adapt:simclr", data / domain, out / f"simclr-{domain}-{n}", RESNET | {"seed": n})
-            for n in range(seeds)
-        ]
-        own = [change(runs, probe) for probe in PROBES]
-        row(f"`{domain}`", *own, elsewhere(runs[:1], data))
-    minutes(out / "simclr-bloodcells-0")
+    heading("Pretrained", "`adapt:simclr`", "`everyday`, k-NN")
+    for domain in DOMAINS[:2]:
+        for seed in range(seeds):
+            path = out / f"simclr-{domain}-{seed}"
+            run = train("adapt:simclr", data / domain, path, RESNET | {"seed": seed})
+            own = stored(run, pretrained=True), stored(run)
+            row(f"`{domain}`, seed {seed}", *own, elsewhere(run, data))
 
 
 def dinov2(data: Path, out: Path) -> None:
-    heading("k-NN", "Five-shot", "Linear")
-    for domain in DOMAINS[:2]:
-        run = train("adapt:simclr", data / domain, out / f"dinov2-{domain}", AT_112)
-        row(f"`{domain}`", *(change([run], probe) for probe in PROBES))
-    minutes(out / "dinov2-bloodcells")
+    run = train("adapt:simclr", data / "signs", out / "dinov2-signs", AT_112)
+    heading("Pretrained", "`adapt:simclr`")
+    row("`signs`", stored(run, pretrained=True), stored(run))
+
+
+def bfloat16(data: Path, out: Path) -> None:
+    """The stored map at 112 px, on test images whose features are computed in bfloat16."""
+    heading(*DOMAINS)
+    cells, errors = [], []
+    for domain in (Domain(out / f"whiten-{name}") for name in DOMAINS):
+        exact, encoder = domain.test, domain.run.encoder(0)
+        reduced = dataclasses.replace(encoder, model=encoder.model.replace(in_bfloat16=True))
+        domain.test = computed(reduced, domain)
+        pairs = (neighbours.l2_normalize(encoder.transform(each)) for each in (exact, domain.test))
+        errors.append(f"{np.sum(np.multiply(*pairs), axis=1).min():.4f}")
+        cells.append(domain.scores(encoder.transform))
+    row("bfloat16", *cells)
+    row("Lowest cosine to float32", *errors)
+
+
+def computed(encoder: Encoder, domain: Domain) -> np.ndarray:
+    return np.concatenate([*domain.store.compute(encoder, domain.task.test, CROP)])
 
 
 def train(config: str, data: Path, run: Path, keys: dict[str, Any]) -> Path:
-    """With its time, if it trains now. Features that an earlier run has kept shorten that."""
+    """It keeps its time, which features from an earlier run shorten."""
     flags = [f"--config.{key}={value}" for key, value in {"data.path": data, **keys}.items()]
     if not (run / "seconds.txt").exists():
         start = time.monotonic()
@@ -93,36 +178,24 @@ def command(*arguments: object) -> None:
     subprocess.run(main, check=True, stdout=sys.stderr)
 
 
-def change(runs: Sequence[Path], name: str, task: int = 0) -> str:
-    """The pretrained model's accuracy and ours. For several seeds, their mean ± their std."""
-    entries = [json.loads((run / "results.json").read_text())["evaluations"][name] for run in runs]
-    before, after = entries[0]["untrained"][task], [each["accuracy"][-1][task] for each in entries]
-    spread = f" ± {statistics.stdev(after):.1f}" if after[1:] else ""
-    return f"{before:.1f} → {statistics.mean(after):.1f}{spread}"
+def stored(run: Path, pretrained: bool = False, names: Sequence[str] = PROBES) -> str:
+    entries = map(json.loads((run / "results.json").read_text())["evaluations"].get, names)
+    return triple(each["untrained"][0] if pretrained else each["final"] for each in entries)
 
 
-def elsewhere(runs: Sequence[Path], data: Path) -> str:
+def elsewhere(run: Path, data: Path) -> str:
     flags = "--config.evaluation.methods=knn", f"--config.evaluation.transfer.path={data}/everyday"
-    for run in runs:
-        command("evaluate", run, *flags)
-    return change(runs, "knn:transfer=everyday")
+    command("evaluate", run, *flags)
+    return " → ".join(stored(run, each, ["knn:transfer=everyday"]) for each in (True, False))
 
 
-def minutes(run: Path) -> None:
-    print(f"\nThe first run took {int((run / 'seconds.txt').read_text()) / 60:.1f} minutes.")
-
-
-def features(of_data: Path, run: Run) -> np.ndarray:
-    """Those that the run's last encoder gives the test images of the run `of_data`."""
-    plan, encoder = Run.open(of_data).plan, run.encoder(run.encoder_tasks[-1])
-    dataset, [task] = resume.load_data(plan, None)
-    with FeatureStore(dataset, plan.data, plan.evaluation.batch_size) as store:
-        return store.features(encoder, task.test)
+def triple(scores: Iterable[Any]) -> str:
+    return " / ".join(f"{each:.1f}" for each in scores)
 
 
 def heading(*names: str) -> None:
     print()
-    row("", *names)
+    row("", *(f"`{name}`" if name in DOMAINS else name for name in names))
     print("|---" * (1 + len(names)) + "|")
 
 
@@ -131,12 +204,14 @@ def row(*cells: str) -> None:
 
 
 def main() -> None:
-    studies: dict[str, Any] = {each.__name__: each for each in (whiten, stream, simclr, dinov2)}
+    every = default, larger, whiten, resnet, stream, simclr, dinov2, bfloat16
+    studies: dict[str, Any] = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/adapting"))
-    parser.add_argument("--only", default=",".join(studies), help="stream needs whiten before it")
-    parser.add_argument("--seeds", type=int, default=3, help="of simclr")
+    about = "stream and bfloat16 need whiten before them"
+    parser.add_argument("--only", default=",".join(studies), help=about)
+    parser.add_argument("--seeds", type=int, default=1, help="of simclr")
     arguments = parser.parse_args()
     studies["simclr"] = functools.partial(simclr, seeds=arguments.seeds)
     if missing := [name for name in DOMAINS if not (arguments.data / name).is_dir()]:

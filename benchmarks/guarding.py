@@ -33,7 +33,7 @@ RECIPES: dict[str, dict[str, object]] = {
 
 
 def train(data: Path, run: Path, seed: int, keys: dict[str, object]) -> None:
-    config = cssl_jax.load_config("adapt:simclr")
+    config = cssl_jax.load_config("adapt:simclr,finetune")
     config.encoder.init_from, config.seed = "timm/resnet18.a1_in1k", seed
     config.data.update(path=str(data / "bloodcells"), image_size=64, fit="crop")
     config.guard.update(path=str(data / "everyday"), images=1000)

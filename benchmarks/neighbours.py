@@ -57,7 +57,7 @@ def main() -> None:
         axes.set_visible(False)
     rows = iter(grid.tolist())
     for domain, count in QUERIES.items():
-        draw([next(rows) for _ in range(count)], Run.open(arguments.runs / f"whiten-{domain}"))
+        draw([next(rows) for _ in range(count)], Run.open(arguments.runs / f"default-{domain}"))
     for column, title in zip((0, 2, 3 + NEAREST), ("Query", *TIMES.values()), strict=True):
         grid[0, column].set_title(title, loc="left", fontsize=10).set_in_layout(column == 0)
     figure.savefig(arguments.out, dpi=100)

@@ -21,6 +21,7 @@ WAYS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "pad": lambda image: ImageOps.pad(image, (SIDE, SIDE), color=(124, 116, 104)),
 }
 KEYS = {"data.image_size": 112, "evaluation.report": False, "guard.mode": "off"}
+KEYS |= {"train.whiten_from": "last_block"}
 KEYS |= {"data.test_fraction": 0, "evaluation.split": "validation"}
 
 

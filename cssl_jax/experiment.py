@@ -87,9 +87,12 @@ class _Learner:
 
     def _fit(self, candidate: Candidate, stage: int, fraction: float) -> Candidate:
         """Frozen weights go on from the transform's state. Others take all the available images."""
-        plan, state, stages = self.plans[stage], None, self.run.history.kept(stage)
+        run, plan = self.run, self.plans[stage]
+        state, stages = None, run.history.kept(stage)
         if not self.training:
-            state, stages = self.run.transform_state(stage, [len(own) > 0 for own in self.images])
+            sizes = (sum(run.tasks[i]["train_images"] for i in own) for own in run.stages)
+            is_whole = [len(own) == size for own, size in zip(self.images, sizes, strict=True)]
+            state, stages = run.transform_state(stage, is_whole)
         deliveries = [self.images[i] for i in [*stages, stage] if len(self.images[i])]
         if not plan.transform or not (state or deliveries):
             return candidate

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import streams
 import tiny
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from safetensors.numpy import load_file
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -160,6 +160,32 @@ def test_adapt_goes_on_when_its_folder_has_grown(adapt, command, refused, comput
     assert "--workdir" in refused(*adapt(other, changes=changes))
     shutil.rmtree(data)
     assert "k-NN" in command("evaluate", run)  # Stored scores need no images.
+
+
+def test_a_growing_folder_may_be_tidied(adapt, command, tmp_path):
+    data, run = tiny.write_folders(tmp_path / "photos (1)", size=(9, 9)), tmp_path / "run"
+    command(*adapt(data, changes={"evaluation.methods": "knn", "guard.mode": "off"}))
+    (data / "train/class0/0.png").unlink()
+    (data / "train/class0/broken.png").write_bytes(b"no image")
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Title", "tagged")
+    Image.open(tagged := data / "train/class1/0.png").save(tagged, pnginfo=info)
+    assert "has finished" in command("train", f"--workdir={run}")
+
+    more = tiny.write_folders(tmp_path / "more", classes=5, size=(10, 10))
+    for split in "train", "test":
+        shutil.move(more / split / "class4", data / split / "class4")
+    data = data.rename(tmp_path / "moved")
+    command("train", f"--workdir={run}", f"--config.data.path={data}")
+    assert [task["train_images"] for task in tiny.results(run)["tasks"]] == [48, 12]
+    (data / "train/class0/broken.png").unlink()
+    (data / "train/class1/0.png").unlink()
+    entry = tiny.results(run)["evaluations"]["knn"]
+    for task, line in ("start", entry["untrained"]), (None, entry["accuracy"][-1]):
+        knn = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
+        rows, labels = embedded(run, data / "test", task)
+        hits = knn.fit(*embedded(run, data / "train", task)).predict(rows) == labels
+        assert line == pytest.approx([100 * hits[:16].mean(), 100 * hits[16:].mean()])
 
 
 def test_a_stopped_fit_goes_on_from_the_stored_features(

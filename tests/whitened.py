@@ -25,15 +25,20 @@ def on_blocks(deliveries, widths, rows):
         trusts += [1 / (1 + (700 / len(own)) ** 2)] * 3 * len(own)
     e = np.array(pairs) * np.sqrt(trusts)[:, None] if pairs else None
     whiten, n = _whitened(x, v, e, sum(trusts) / 3 / len(x), widths), len(x)
-    imagined = whiten(np.diag(x.std(axis=0) + 1e-3)) - whiten(0 * x[:1])
+    imagined = whiten(np.diag(_std(x, widths))) - whiten(0 * x[:1])
     _, singular, axes = np.linalg.svd(np.vstack([whiten(x) - whiten(x).mean(axis=0), imagined]))
     variances, f = singular**2 / (n + 1), (300 / (n + 300)) ** 2
     gains = f + (1 - f) * 4 * variances / ((variances + 1) * (variances + 4))
     return whiten(rows) @ axes.T * np.sqrt(gains)
 
 
+def _std(x, widths):
+    blocks = np.split(x.var(axis=0), np.cumsum(widths)[:-1])
+    return np.concatenate([each.clip(0.35 * each.mean()) for each in blocks]) ** 0.5 + 1e-3
+
+
 def _whitened(x, v, e, trust, widths):
-    n, std = len(x), x.std(axis=0) + 1e-3
+    n, std = len(x), _std(x, widths)
     noise = np.cov(((x - v) / std).T, bias=True)
     noise /= np.trace(noise) / len(std)
     if e is not None:

@@ -18,7 +18,7 @@ import torch
 from cssl_jax.errors import UserError
 from cssl_jax.system import paths, process, storage
 
-from . import embed_sizes, host_pipeline, host_step, linear_probe, queue_loss, steps
+from . import embed_sizes, frozen, host_pipeline, host_step, linear_probe, queue_loss, steps
 from .bench import Bench
 
 PARTS = {
@@ -30,6 +30,7 @@ PARTS = {
     "linear_probe": linear_probe.measure,
     "mae_step": steps.mae,
     "simmim_step": steps.simmim,
+    "frozen": frozen.measure,
     "embed_sizes": embed_sizes.measure,
 }
 

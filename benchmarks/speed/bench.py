@@ -106,7 +106,7 @@ class Bench:
     ) -> dict[str, Any]:
         """Gives the sides turns of `steps` each, after one step that compiles and is not counted.
 
-        The speedup is the time of the faster of `pytorch` and `pytorch_compiled` over `ours`.
+        The speedup is the time of the fastest of PyTorch's sides and `onnxruntime` over `ours`.
         """
         sides, first_steps = dict(sides), {}
         result: dict[str, Any] = {"steps_per_turn": steps}
@@ -132,7 +132,8 @@ class Bench:
             order.append(order.pop(0))
 
         medians = {name: statistics.median(times) for name, times in turns.items()}
-        baseline = min(medians.keys() & {"pytorch", "pytorch_compiled"}, key=medians.__getitem__)
+        theirs = medians.keys() & {"pytorch", "pytorch_compiled", "onnxruntime"}
+        baseline = min(theirs, key=medians.__getitem__)
         return result | {
             "speedup": round(medians[baseline] / medians["ours"], 3),
             "baseline": baseline,

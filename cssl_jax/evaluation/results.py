@@ -63,6 +63,13 @@ class Results:
                 for line in untrained, *trained:
                     line[:] = [None if i in tasks else value for i, value in enumerate(line)]
 
+    def forget_baseline(self, tasks: Sequence[int]) -> None:
+        """Of probes that all tasks share, which a new task's labels change."""
+        for entry in self.evaluations.values():
+            if "tasks" not in entry and entry["settings"].get("scope") == "shared":
+                for line, _ in _tables(entry).values():
+                    line[:] = [None if i in tasks else value for i, value in enumerate(line)]
+
     def set_history(self, verdicts: Mapping[int, Verdict], changes: Mapping[int, Any]) -> None:
         listed = [{"from_task": stage, "keys": keys} for stage, keys in changes.items()]
         for key, values in ("verdicts", [*verdicts.values()]), ("changes", listed):

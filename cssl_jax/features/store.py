@@ -93,11 +93,14 @@ class FeatureStore(contextlib.AbstractContextManager):
         return images[[not _look_up(table, self.dataset.identify(i)) for i in images.tolist()]]
 
     def seconds_per_image(self, encoder: Encoder, images: np.ndarray) -> float:
-        """From three batches, whose features are kept. The first is mostly compilation."""
+        """Of the last of three batches, since compiling and reading ahead slow the others.
+
+        Their features are kept.
+        """
         count, encoder = 3 * self._batch_size(len(images)), encoder.backbone
         chosen = np.resize(np.concatenate([self.missing(encoder, images), images]), count)
         times = [time.perf_counter() for _ in self._stored(encoder, chosen, CROP)]
-        return (times[-1] - times[0]) / (len(times) - 1) / self._batch_size(count)
+        return (times[-1] - times[-2]) / self._batch_size(count)
 
     def compute(self, encoder: Encoder, images: np.ndarray, view: View) -> Iterator[np.ndarray]:
         """The joined features of each batch, whether they are stored or not."""

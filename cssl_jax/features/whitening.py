@@ -14,6 +14,7 @@ from cssl_jax.fields import CONSTANT, Positive
 _NEIGHBOURS, _HALF_TRUSTED_PART = 3, 700
 _EARLIER_WEIGHT, _HALF_WEIGHT_IMAGES = 0.7, 700
 _WEAK, _STRONG, _HALF_SEEN_IMAGES = 1.0, 4.0, 300
+_LEAST_VARIANCE = 0.35  # Of a channel, as a part of its block's mean.
 _FLOOR = 0.01  # Of any factor that shrinks a direction, so that the map can be inverted.
 
 
@@ -72,6 +73,7 @@ class Whitening(ViewWhitening):
     In a part of m images, e is the difference from each to its 3 nearest under the part's own map
     from views. Those pairs have the weight t = m² / (m² + 700²). With t̄ its mean over all images:
 
+        std² is at least 0.35 of its mean over the block
         N = (1 - t̄/2) · that of d + t̄/2 · that of e
         W is 1 for the last block, and strength · 0.7 n / (n + 700) for the earlier ones
         y = ((x - s · mean of x) / std^s) W (W N W + ρ I)^(-s/2)
@@ -117,7 +119,10 @@ class Whitening(ViewWhitening):
         return LinearMap(kernel * signs, bias * signs)
 
     def _std(self, state: State) -> np.ndarray:
-        return np.sqrt(np.diag(state["x.squares"]) / state["count"]) + self.std_floor
+        """A channel that is nearly silent here would swamp the features of other images."""
+        variances = np.diag(state["x.squares"]) / state["count"]
+        floor = _LEAST_VARIANCE * _block_means(variances, state["widths"])
+        return np.sqrt(np.maximum(variances, floor)) + self.std_floor
 
     def _unordered(self, state: State) -> LinearMap:
         """To y, but for a rotation."""
@@ -129,9 +134,13 @@ class Whitening(ViewWhitening):
         noise = ((1 - share) * of_d + share * of_e) * np.outer(weights, weights)
         axes, factors = self._whitening(state, noise)
         # Blocks have scales of their own, which std^s removes only in part.
-        scales = np.repeat([part.mean() for part in np.split(std, widths[:-1].cumsum())], widths)
+        scales = _block_means(std, widths)
         kernel = (weights * (scales[-1] / scales) ** (1 - s) / std**s)[:, None] * axes * factors
         return LinearMap(kernel, -s * state["x.mean"] @ kernel)
+
+
+def _block_means(values: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    return np.repeat([part.mean() for part in np.split(values, widths[:-1].cumsum())], widths)
 
 
 def _squares(rows: np.ndarray) -> np.ndarray:

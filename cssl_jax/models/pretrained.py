@@ -21,7 +21,7 @@ from cssl_jax.system import formats
 
 log = logging.getLogger(__name__)
 
-_CPU_SIZE = 112  # A quarter of the usual work.
+_CPU_SIZE = 168  # About half the work of 224 px. Below it, photographs lose over a point.
 _USUAL_SIZE, _LARGEST_SIZE = 224, 384  # DINOv2's positions are for 518 px, but it is used at 224.
 # The authors of DINO score its teacher, and those of MoCo and BYOL the network with the gradients.
 _FIRST, _LAST = "teacher", "encoder_k|momentum|target|student|frozen|ema"

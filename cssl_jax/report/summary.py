@@ -76,7 +76,7 @@ def _adapted(run: Snapshot, compared: dict[str, list[list[str]]]) -> list[list[s
         method += f" and {run.plan.train.transform}"
     lines = [f"{baseline} {method} adapted it to {number_of(images, 'image')}."]
     if len(compared) > _COMPARISONS:
-        lines.append(f"These are the last {_COMPARISONS} of {len(compared)} scored tasks.")
+        lines.append(f"These are {_COMPARISONS} of {len(compared)} scored tasks.")
     if not compared:
         flag = "--config.evaluation.transfer.path=labelled/"
         lines += [
@@ -84,7 +84,9 @@ def _adapted(run: Snapshot, compared: dict[str, list[list[str]]]) -> list[list[s
             "To find out, put a few hundred other images into a folder for each class, and run:",
             f"  cssl-jax evaluate {quoted(run.store.path)} {flag}",
         ]
-    shown = list(compared.items())[-_COMPARISONS:]
+    shown = list(compared.items())
+    first = int(run.plan.scenario.is_growing)  # That has most of a folder's images.
+    del shown[first : max(first, first + len(shown) - _COMPARISONS)]
     return [lines, *([f"{printable(title)}:", *_table(rows)] for title, rows in shown)]
 
 

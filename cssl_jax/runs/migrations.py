@@ -52,7 +52,7 @@ def view(files: SharedFolder) -> SharedFolder:
     is_adapting = config["train"].get("protect_start") and config["scenario"]["kind"] != "stream"
     if is_adapting:  # `adapt` has other defaults now.
         kept += ["objective.temperature"]
-        kept += ["strategy.name"] if config["strategy"]["name"] == "finetune" else []
+        kept += ["not anchor"] if config["strategy"]["name"] == "finetune" else []
     record["kept"] = [*record.get("kept", ()), *kept]
     new[formats.CONFIG] = storage.to_json({"own_methods": {}, **record})
     return View(files.path, new)

@@ -27,7 +27,9 @@ from cssl_jax.training.optimizers import Optimizer
 
 log = logging.getLogger(__name__)
 
-_COMPILING_SECONDS = 40
+_COMPILING_SECONDS, _COMPILING_A_STEP = 10, 30
+_SOLVING_SECONDS = 3  # For a map on 1,536 features. It grows with their cube.
+_READING = 1.1  # A pass with its images' decoding, over one without.
 _PROBING_SECONDS = 3  # For one encoder on one task.
 
 
@@ -104,7 +106,7 @@ def announce(
 
 
 def _in_words(seconds: float) -> str:
-    if seconds < 180:
+    if seconds < 300:
         return f"{5 * math.ceil(seconds / 5)} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
 
@@ -182,4 +184,9 @@ def _seconds(
         per_view = 1 + 3 * trained_part + (not plan.is_finetuning)
         passes += steps * plan.train.batch_size * step.objective.views * per_view
     probes = len(scored) + stages * min(len(scored), evaluation.recent_tasks or len(scored))
-    return passes * per_image + _COMPILING_SECONDS + _PROBING_SECONDS * probes
+    seconds = _COMPILING_SECONDS + _COMPILING_A_STEP * plan.trains_weights
+    if plan.transform:
+        widths = encoder.model.joined_widths[0 if plan.transform.joins_blocks else -1 :]
+        seconds += stages * round(1 + _SOLVING_SECONDS * (sum(widths) / 1536) ** 3)
+        passes += stages * store.batch_size / 4  # Repeats fill each task's last batches.
+    return seconds + _READING * passes * per_image + _PROBING_SECONDS * probes

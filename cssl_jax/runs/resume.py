@@ -1,6 +1,7 @@
 """Whether a config and its data may start, resume or continue the run in a directory."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ def check(path: Path, config: Config) -> tuple[Config, Run | None]:
         log.info("The run goes on in %s, as it began.", precision)
     encoder, data = config.encoder.completed(stored.encoder), filled_in(config.data, stored.data)
     plan, kept = to_plan(config, encoder=encoder, data=data), run.record.get("kept", ())
-    if "strategy.name" in kept and plan.strategy_name != stored.strategy_name:
+    if f"not {plan.strategy_name}" in kept:  # A default that has changed since.
         log.info("The run goes on with the strategy %s, as it began.", stored.strategy_name)
         plan = to_plan(plan, strategy=stored.strategy, strategy_name=stored.strategy_name)
     settled: dict[str, object] = {"train.precision": precision}
@@ -165,8 +166,14 @@ def _with_corrected_labels(run: Run, dataset: Dataset, found: list[TaskRecord]) 
 
 def _load(config: Config, history: stream.History, quietly: bool = False) -> Data:
     scenario = config.scenario
-    dataset = stream.read(config.data, scenario, history)
-    readers.announced(dataset, config.data, quietly, may_be_empty=scenario.kind == "stream")
+    # Validation images would be drawn anew from the rest, and so include trained ones.
+    keeps_rest = scenario.is_growing and not config.evaluation.validation
+    dataset = stream.read(
+        config.data, scenario, dataclasses.replace(history, keeps_rest=keeps_rest)
+    )
+    readers.announced(
+        dataset, config.data, quietly, scenario.kind == "stream" or bool(history.tasks)
+    )
     return Data(dataset, scenario.tasks(dataset, config.seed, config.evaluation.validation))
 
 
@@ -228,6 +235,7 @@ def _extended(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -
         _refuse(
             f"it was trained on {before}, and they have none of its tasks", run, dataset, remedy
         )
+    tested = [i for i, task in enumerate(found) if task["test_images"]]
     found = _with_the_gone(stored, found, trained)
     same = agreeing(stored, found)
     again = min(same, run.trained_stages())
@@ -242,6 +250,7 @@ def _extended(run: Run, plan: Plan, dataset: Dataset, found: list[TaskRecord]) -
         # In this order, a stop in between leaves nothing that belongs to another task.
         results = run.results()
         results.set_tasks(found, same)
+        results.forget_baseline(tested if plan.scenario.is_growing else ())
         run.write_results(results)
     return found
 
@@ -275,8 +284,12 @@ def _records(data: Data) -> list[TaskRecord]:
 def _with_the_gone(
     stored: list[TaskRecord], found: list[TaskRecord], gone: int
 ) -> list[TaskRecord]:
-    """`found`, with the stored record of each of the first `gone` tasks that has no images now."""
-    return [stored[i] if i < gone and not t["train_images"] else t for i, t in enumerate(found)]
+    """`found`, with the stored record of each of the first `gone` tasks that has lost images."""
+
+    def size(task: TaskRecord) -> int:
+        return task["train_images"] and task["train_images"] + task["test_images"]
+
+    return [stored[i] if i < gone and size(t) < size(stored[i]) else t for i, t in enumerate(found)]
 
 
 def _difference(stored: Sequence[TaskRecord], found: Sequence[TaskRecord]) -> str | None:

@@ -189,8 +189,11 @@ class Scorer(contextlib.AbstractContextManager):
         if row != UNTRAINED and (self._recent or (scenario.is_growing and is_own)):
             wanted = wanted & {i for own in stages for i in own}
         wanted = wanted - self.results.scored(name, row)
-        if scenario.is_growing:  # Its data are opened only now, since stored scores need none.
-            return {i for i in wanted if len(self._evaluator.tasks[i].test)}
+        if wanted and scenario.is_growing:  # Stored scores need no data, so they are opened now.
+            tasks, dataset = self._evaluator.tasks, self._evaluator.store.dataset
+            if len(dataset.classes_of(np.concatenate([task.labelled for task in tasks]))) < 2:
+                return set()
+            return {i for i in wanted if len(tasks[i].test)}
         return wanted
 
     @functools.cached_property

@@ -71,6 +71,7 @@ class History:
     # By name and in order: tasks that were taken, and were rolled back or have not begun.
     pending: Mapping[str, Sequence[Member]] = dataclasses.field(default_factory=dict)
     trains_weights: bool = False  # Then a few late images are too few for a task, and wait.
+    keeps_rest: bool = False  # Whether a task that has lost images goes on with the others.
 
 
 def read(settings: DataSettings, scenario: Scenario, history: History) -> Dataset:
@@ -95,13 +96,20 @@ def read(settings: DataSettings, scenario: Scenario, history: History) -> Datase
     if not history.tasks if scenario.is_growing else dataset.layout == "manifest":
         # These are not half copied, however small.
         settings = dataclasses.replace(settings, min_images=0)
-    earlier, as_found = itertools.chain(*history.members.values()), dataset.is_test
+    earlier, as_found = [*itertools.chain(*history.members.values())], dataset.is_test
     dataset = on_one_side(dataset, known_sides(dataset, earlier))
     inbox = collections.defaultdict(list)
+    contents, pictures, retagged = _contents(earlier), {each.picture for each in earlier}, 0
     for row, image in enumerate(dataset.images):
         available = Available(image.identity(), bool(dataset.is_test[row]), image, row)
-        inbox[dataset.domain_names[dataset.task_numbers[row]]].append(available)
+        is_copy = available.content not in contents and image.picture() in pictures
+        if is_copy and not available.is_test:
+            retagged += 1
+        else:
+            inbox[dataset.domain_names[dataset.task_numbers[row]]].append(available)
     tasks, deliveries, notes = arrange(inbox, dataset.deliveries, history, settings)
+    if retagged:
+        notes.append(f"Not new, since only their metadata differ from a task's: {retagged:,}.")
     if not tasks:
         if any(name in inbox or "arriving" in why for name, why in deliveries.waiting.items()):
             raise NothingYetError("\n".join([*map(printable, notes), "No task is ready yet."]))
@@ -169,8 +177,10 @@ def arrange(
         elif all(each.content in available for each in stored):
             tasks.append(Delivery(name, [available[each.content] for each in stored], stored))
         else:
-            tasks.append(Delivery(name, []))
-            if name in folders:
+            rest = _rest(stored, available) if history.keeps_rest else []
+            tasks.append(Delivery(name, [available[each.content] for each in rest], rest))
+            had_tests, has_tests = (any(each.is_test for each in own) for own in (stored, rest))
+            if had_tests > has_tests if history.keeps_rest else name in folders:
                 notes.append(
                     f"{name} has lost images since it was task {task}, so is scored no more."
                 )
@@ -194,6 +204,14 @@ def arrange(
     if gone := [name for name in gone if name not in explained]:
         notes.append(f"Left out, as the images are gone: {some(gone)}.")
     return tasks + new, deliveries, notes
+
+
+def _rest(task: Sequence[Member], available: Collection[str]) -> list[Member]:
+    """Its training images that are left. Its scores compare only with all its test images."""
+    left = [each for each in task if each.content in available]
+    train = [each for each in left if not each.is_test]
+    has_tests = len(left) - len(train) == sum(each.is_test for each in task)
+    return left if train and has_tests else train
 
 
 def _candidates(
@@ -300,7 +318,7 @@ def _in_tasks(dataset: Dataset, tasks: Sequence[Delivery], known: Sequence[str])
 
     ordered, rows = list(known), list[tuple[int, int, str, bool]]()
     for task, (name, images, stored) in enumerate(tasks):
-        labels = [_label(m, copies[m.content], _LATE.sub("", name), known) for m in stored]
+        labels = [_label(m, copies[m.content], name, known) for m in stored]
         labels = labels or [found[image.row] for image in images]
         ordered += sorted({*labels} - {"", *ordered}, key=classes.index)
         sides = [each.is_test for each in stored] or [image.is_test for image in images]
@@ -328,9 +346,10 @@ def _label(
     Outside its task's folder only a known class counts, since `done/day1/` looks like one too.
     """
     stored = "" if member.label == UNLABELLED else known[member.label]
-    found = [
-        label for folder, label, _ in copies if folder == task and (label or not member.is_test)
-    ]
+    own = [each[1:] for each in copies if each[0] in (task, _LATE.sub("", task))]
+    # Many loose images beside the class folders make all of them read as unlabelled.
+    found = [label or stored * (parent == stored) for label, parent in own]
+    found = [label for label in found if label or not member.is_test]
     found = found or [name for _, *both in copies for name in both if name and name in known]
     return stored if stored in found or not found else found[0]
 

@@ -77,6 +77,13 @@ def test_without_evidence_the_cosines_are_those_of_the_last_block(images, streng
     assert abs(after @ after.T - before @ before.T).mean() < 0.02 * strength + 1e-3
 
 
+def test_a_channel_that_was_silent_does_not_swamp_other_images():
+    [features], [[other, _]] = deliveries(2000), deliveries(100)
+    features[..., -3:] = 0
+    linear_map, quiet = on_deliveries([features]), other * (np.arange(20) < 17)
+    assert np.sum(l2_normalize(linear_map(other)) * l2_normalize(linear_map(quiet)), 1).mean() > 0.8
+
+
 def test_pca_in_parts_is_scikit_learns(far_from_zero):
     x, v = far_from_zero
     theirs = TheirPCA(whiten=True, svd_solver="full").fit_transform(x.astype(np.float64))

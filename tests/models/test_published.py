@@ -256,7 +256,7 @@ def test_public_models_give_their_own_librarys_features(name, sizes, mean, monke
     else:
         theirs = features_of(transformers.AutoModel.from_pretrained(name).eval())
     assert assert_same_features(name, theirs, sizes).data.mean[0] == mean
-    assert load(name)[0].data.image_size == 112
+    assert load(name)[0].data.image_size == (176 if "patch16" in name else 168)
 
 
 def features_of(net):

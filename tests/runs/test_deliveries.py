@@ -109,6 +109,12 @@ def test_a_task_that_loses_an_image_is_empty(history):
     assert arranged(TWO_DAYS | {"day1": "bcD"}, history)[0] == [("day1", ""), ("day2", "efgH")]
 
 
+@pytest.mark.parametrize(("left", "kept"), [("bcD", "bcD"), ("abc", "abc"), ("D", "")])
+def test_a_growing_folders_task_goes_on_with_the_rest(left, kept, history):
+    history = dataclasses.replace(history, keeps_rest=True)
+    assert arranged(TWO_DAYS | {"day1": left}, history)[0] == [("day1", kept), ("day2", "efgH")]
+
+
 def test_a_late_test_image_is_named_and_is_no_task(history):
     tasks, after = arranged(TWO_DAYS | {"day1": "abcDX"}, history)
     assert dict(tasks) == TWO_DAYS and "X.png" in after.earlier.passed_over["day1"]
