@@ -6,7 +6,7 @@ from sklearn.decomposition import PCA as TheirPCA
 from whitened import assert_same_but_for_signs, by_the_formula, on_blocks
 
 from cssl_jax.config.names import TRANSFORMS
-from cssl_jax.features import linear
+from cssl_jax.features import linear, whitening
 from cssl_jax.features.neighbours import l2_normalize
 from cssl_jax.features.pca import PCA
 from cssl_jax.features.whitening import ViewWhitening, Whitening
@@ -77,11 +77,17 @@ def test_without_evidence_the_cosines_are_those_of_the_last_block(images, streng
     assert abs(after @ after.T - before @ before.T).mean() < 0.02 * strength + 1e-3
 
 
-def test_a_channel_that_was_silent_does_not_swamp_other_images():
+def test_a_channel_that_was_silent_does_not_swamp_other_images(monkeypatch):
     [features], [[other, _]] = deliveries(2000), deliveries(100)
     features[..., -3:] = 0
-    linear_map, quiet = on_deliveries([features]), other * (np.arange(20) < 17)
-    assert np.sum(l2_normalize(linear_map(other)) * l2_normalize(linear_map(quiet)), 1).mean() > 0.8
+
+    def cosine_to_the_other_channels():
+        linear_map, quiet = on_deliveries([features]), other * (np.arange(20) < 17)
+        return np.sum(l2_normalize(linear_map(other)) * l2_normalize(linear_map(quiet)), 1).mean()
+
+    assert cosine_to_the_other_channels() > 0.5
+    monkeypatch.setattr(whitening, "_LEAST_VARIANCE", 0)
+    assert cosine_to_the_other_channels() < 0.1
 
 
 def test_pca_in_parts_is_scikit_learns(far_from_zero):
