@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from adapting import PROBES, change, heading, row, train
+from adapting import PROBES, heading, row, stored, train
 from PIL import Image, ImageOps
 
 SIDE = 128
@@ -49,7 +49,10 @@ def main() -> None:
                 square(image).save(folder / photo.parent.name / f"{photo.stem}.png")
             keys = KEYS | {"evaluation.validation_fraction": 0.5}
             run = train("adapt", folder, arguments.out / f"{kind}-{way}", keys)
-            row(f"{kind}, {way}", *(change([run], probe) for probe in PROBES))
+            cells = (
+                f"{stored(run, True, [name])} → {stored(run, False, [name])}" for name in PROBES
+            )
+            row(f"{kind}, {way}", *cells)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from cssl_jax.features.encoder import BATCH_SIZE
+from cssl_jax.features.encoder import BATCH_SIZE, joined_features
 from cssl_jax.runs.run import Run
 from cssl_jax.system import process
 
@@ -65,7 +65,7 @@ def forward_rate(run: Run) -> float:
     """Images a second, of the bare network on one batch that is on the device already."""
     model, size = jax.device_put(run.encoder(None).model), run.plan.data.image_size
     views = jax.device_put(np.zeros((1, BATCH_SIZE, size, size, 3), np.float32))
-    forward = jax.jit(lambda model, x: model.apply("encoder", x, train=False, joined=True)[0])
+    forward = jax.jit(joined_features)
     ends = [forward(model, views).block_until_ready().size and time.monotonic() for _ in range(16)]
     return BATCH_SIZE / float(np.mean(np.diff(ends)))
 

@@ -4,8 +4,8 @@
     cssl-jax train --config=adapt:simclr --config.data.path=photos/ --workdir=runs/trained \\
         --config.encoder.init_from=timm/resnet18.a1_in1k --config.data.image_size=64
 
-The first fits a whitening map to frozen DINOv2-S, and the second trains the weights. All of
-`photos/` is one task. See docs/adapting.md, and docs/results.md for the gains to expect.
+The first fits a whitening map to frozen DINOv2-S, and the second trains the weights. When
+`photos/` has grown, the same command takes what is new. See docs/adapting.md and docs/results.md.
 """
 
 from ml_collections import ConfigDict

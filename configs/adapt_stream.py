@@ -3,9 +3,8 @@
     cssl-jax train --config=adapt_stream --config.data.path=inbox/ --workdir=runs/inbox
 
 When a new folder appears in `inbox/`, the same command takes it alone. The earlier folders may be
-gone by then. With `whiten` the result is that of all the images at once. An objective that
-trains the weights, as in `adapt_stream:simclr`, comes with the strategy `anchor`. See
-docs/adapting.md.
+gone by then. With `whiten` their order makes no difference. An objective that trains the weights,
+as in `adapt_stream:simclr`, comes with the strategy `anchor`. See docs/adapting.md.
 """
 
 from ml_collections import ConfigDict

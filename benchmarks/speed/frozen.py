@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import torch
 
-from cssl_jax.features.encoder import BATCH_SIZE
+from cssl_jax.features.encoder import BATCH_SIZE, joined_features
 from cssl_jax.models import Model, state_dicts
 from cssl_jax.models.registry import EncoderSettings
 
@@ -38,7 +38,7 @@ def _race(bench: Bench, keys: dict[str, Any]) -> dict[str, Any]:
     backbone = EncoderSettings(**keys, depths=(1,) if bench.smoke else ()).build(size)
     ours = Model().add("encoder", backbone, jax.random.key(0))
     theirs = convert(ours, bench.device)["encoder"].eval()
-    features = jax.jit(lambda model, x: model.apply("encoder", x, train=False, joined=True)[0])
+    features = jax.jit(joined_features)
     pixels = np.random.default_rng(0).standard_normal((1, count, size, size, 3), np.float32)
     views, tensor = jax.device_put(pixels), torch.tensor(pixels[0], device=bench.device)
 

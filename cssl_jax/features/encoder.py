@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ from cssl_jax.ops import parallel
 from cssl_jax.system import formats
 
 BATCH_SIZE = 64  # On each device, for images that are no run's own.
+_IN_CACHE = 16
 Tensors = dict[str, np.ndarray]
 
 
@@ -171,8 +173,20 @@ class Forward:
             batch = self.views.whole(batch) if self.view == "crop" else self.views.centre(batch)
         # An accelerator's default keeps 3 digits, which a transform would magnify.
         with jax.default_matmul_precision(None if self.view == "centre" else "highest"):
-            [features], _ = model.apply("encoder", batch.views, train=False, joined=True)
-        return features.astype(np.float32)
+            return joined_features(model, batch.views).astype(np.float32)
+
+
+def joined_features(model: Model, views: Array) -> Array:
+    """[image, feature] of one view. A CPU keeps the tokens of a few images in its cache."""
+
+    def of(images: Array) -> Array:
+        return model.apply("encoder", images[None], train=False, joined=True)[0][0]
+
+    [images] = views
+    if jax.default_backend() != "cpu" or not model.modules["encoder"].has_attention:
+        return of(images)
+    parts = images.reshape(-1, math.gcd(len(images), _IN_CACHE), *images.shape[1:])
+    return jax.lax.map(of, parts).reshape(len(images), -1)
 
 
 def finite(rows: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ class Attention(nn.Module):
     query_stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, class_token_only: bool = False) -> Array:
         width = x.shape[-1]
         x = self.layout.split(x)  # [view, image, window, token, width]
         qkv = transformer_linear(3 * width, "qkv")(x).reshape(*x.shape[:-1], 3, self.heads, -1)
@@ -99,8 +99,9 @@ class Attention(nn.Module):
             y = _fused(*jnp.unstack(qkv.reshape(-1, *qkv.shape[-4:]), axis=-3))
         else:  # [..., head, token, d]: on a CPU one transposition beats an einsum's several.
             q, k, v = jnp.moveaxis(qkv, (-3, -4), (0, -2))
+            q = q[..., :1, :] if class_token_only and not self._records else q
             y = (self._weights(q, k).astype(v.dtype) @ v).swapaxes(-2, -3)
-        y = y.reshape(x.shape)
+        y = y.reshape(*x.shape[:-2], -1, width)[..., : 1 if class_token_only else None, :]
         if adapters:
             y = (y * adapters["values"]).astype(y.dtype)
         return self.layout.join(transformer_linear(width, "proj")(y))
@@ -173,9 +174,8 @@ class Block(nn.Module):
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
         width, attention = self.shape.width, Attention(*self.shape[1:], name="attn")
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
-        y = layer_norm("norm1", self.epsilon)(x)
-        x += first * self._scaled(attention(y), "ls1")
-        x = x[..., :1, :] if self.class_token_only else x
+        y = attention(layer_norm("norm1", self.epsilon)(x), self.class_token_only)
+        x = x[..., : y.shape[-2], :] + first * self._scaled(y, "ls1")
         y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
         y = transformer_linear(width, "mlp.fc2")(_gelu(y))
         return x + second * self._scaled(y, "ls2")

@@ -84,7 +84,8 @@ def test_a_later_folder_keeps_earlier_images_and_groups_on_their_side(is_gone, t
     found = {name: side for name, _, side in listed(read(tmp_path, begun(first)), tmp_path)}
     assert [found[f"day2/{19 - i}.png"] for i in range(20)] == [sides[i] for i in range(20)]
     # A picture that was learned from is left out, and one for testing stays so.
-    assert [found.get(f"day2/{20 + i}.png") for i in range(5)] == [sides[i] or None for i in range(5)]
+    expected = [{"train": None, "test": "test"}[sides[i]] for i in range(5)]
+    assert [found.get(f"day2/{20 + i}.png") for i in range(5)] == expected
 
 
 def test_a_stream_takes_corrected_labels_but_not_the_name_of_an_archive(tmp_path):
