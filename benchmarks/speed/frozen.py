@@ -9,8 +9,9 @@ import jax
 import numpy as np
 import torch
 
+from cssl_jax.export.onnx import to_onnx
 from cssl_jax.features.encoder import BATCH_SIZE, joined_features
-from cssl_jax.models import Model, state_dicts
+from cssl_jax.models import Model
 from cssl_jax.models.registry import EncoderSettings
 
 from .bench import Bench, Work
@@ -60,6 +61,6 @@ def _onnxruntime(model: Model, images: np.ndarray) -> Work:
     options = onnxruntime.SessionOptions()
     # Or its threads would keep the cores busy during the next side's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    graph = state_dicts.to_onnx(model, images.shape[-1], {})
+    graph = to_onnx(model, images.shape[-1], {})
     session = onnxruntime.InferenceSession(graph, options)
     return lambda turns: [session.run(None, {"images": images}) for _ in range(turns)]

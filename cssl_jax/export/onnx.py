@@ -1,15 +1,18 @@
 """One ONNX file, from normalised images to features. Each model family builds its own graph."""
 
 import importlib.util
+from collections.abc import Mapping
 from pathlib import Path
 
 from cssl_jax.errors import UserError, printable
 from cssl_jax.export import state_dict
-from cssl_jax.models import state_dicts
+from cssl_jax.models import Model, state_dicts
+from cssl_jax.models.layers import OnnxGraph
 from cssl_jax.runs.run import Run, Selection
 
 SUFFIXES = (".onnx",)
 _MAX_BYTES = 2 * 10**9  # Protobuf's limit is 2^31.
+_OPSET, _IR_VERSION = 17, 8  # The oldest with LayerNormalization, so that old runtimes read it.
 
 
 def files(run: Run, chosen: Selection, target: Path) -> tuple[dict[Path, bytes], str]:
@@ -20,7 +23,7 @@ def files(run: Run, chosen: Selection, target: Path) -> tuple[dict[Path, bytes],
         raise UserError("An ONNX file holds only 2 GB. Give --out=FILE.safetensors.")
     resize, crop, mean, std = encoder.record()["preprocessing"].values()
     metadata = state_dict.metadata(run, encoder)
-    graph = state_dicts.to_onnx(encoder.model, crop, metadata, encoder.linear_map)
+    graph = to_onnx(encoder.model, crop, metadata, encoder.linear_map)
     size = f"shorter side to {resize}" if isinstance(resize, int) else f"sides both to {resize[0]}"
     return {target: graph}, (
         f"Wrote {printable(target)}, which turns `images`, float32 [n, 3, {crop}, {crop}], into "
@@ -29,3 +32,36 @@ def files(run: Run, chosen: Selection, target: Path) -> tuple[dict[Path, bytes],
         f"bicubically, take the central {crop} × {crop}, divide by 255, subtract {mean}, and "
         f"divide by {std}. docs/export.md has the code."
     )
+
+
+def to_onnx(
+    model: Model, size: int, metadata: Mapping[str, str], linear_map: tuple | None = None
+) -> bytes:
+    """From `images`, float32 [n, 3, size, size] and normalised, to `features`.
+
+    A `linear_map` is (kernel, bias), and follows the backbone. The graph is built layer by layer,
+    since jax2onnx either needs an older Orbax than ours or fails on our JAX.
+    """
+    from onnx import TensorProto, helper, numpy_helper  # It is an extra.
+
+    g, backbone = OnnxGraph(state_dicts.to_torch(model)), model.modules["encoder"]
+    width = model.feature_dim
+    is_joined = linear_map is not None and len(linear_map[0]) > width
+    parts = backbone.onnx(g, "images", [*backbone.joined_blocks] if is_joined else [-1])
+    x = g("Concat", *parts, axis=1)
+    if linear_map is not None:
+        kernel, bias = linear_map
+        x, width = g("Add", g("MatMul", x, kernel), bias), len(bias)
+    nodes = [helper.make_node(**node) for node in g.nodes]
+    nodes.append(helper.make_node("Identity", [x], ["features"]))
+    constants = [numpy_helper.from_array(array, name) for name, array in g.constants.items()]
+    images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["n", 3, size, size])
+    features = helper.make_tensor_value_info("features", TensorProto.FLOAT, ["n", width])
+    made = helper.make_model(
+        helper.make_graph(nodes, "encoder", [images], [features], constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="cssl-jax",
+    )
+    helper.set_model_props(made, dict(metadata))
+    return made.SerializeToString()

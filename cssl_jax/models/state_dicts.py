@@ -1,4 +1,4 @@
-"""Weights under PyTorch's names: to and from a `Model`, and in safetensors, ONNX or torch files."""
+"""Weights under PyTorch's names: to and from a `Model`, and in safetensors or torch files."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ from flax.core import FrozenDict
 
 from cssl_jax.errors import UserError, first_line, printable, some
 from cssl_jax.models.base import Backbone
-from cssl_jax.models.layers import OnnxGraph, Tensors
+from cssl_jax.models.layers import Tensors
 from cssl_jax.models.model import Model
 from cssl_jax.system import formats, storage
 
@@ -40,7 +40,6 @@ _STORAGES: dict[str, Any] = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "Bo
 _STORAGES |= {"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1"}
 _STORAGES |= {"BFloat16": jnp.bfloat16}
 _OLD_FORMAT = 0x1950A86A20F9469CFC6C  # The first pickle in a file from before PyTorch 1.6.
-_OPSET, _IR_VERSION = 17, 8  # The oldest with LayerNormalization, so that old runtimes read it.
 
 
 def to_torch(model: Model, part: str = "encoder") -> Tensors:
@@ -103,38 +102,6 @@ def _shapes(backbone: Backbone, dtype: np.dtype) -> Model:
     found = jax.eval_shape(lambda x: backbone.init(jax.random.key(0), x, False), images)
     params, statistics = ({"encoder": found.get(name, {})} for name in ("params", "batch_stats"))
     return Model(FrozenDict(encoder=backbone), params, statistics)
-
-
-def to_onnx(
-    model: Model, size: int, metadata: Mapping[str, str], linear_map: tuple | None = None
-) -> bytes:
-    """From `images`, float32 [n, 3, size, size] and normalised, to `features`.
-
-    A `linear_map` is (kernel, bias), and follows the backbone. The graph is built layer by layer,
-    since jax2onnx either needs an older Orbax than ours or fails on our JAX.
-    """
-    from onnx import TensorProto, helper, numpy_helper  # It is an extra.
-
-    g, width, backbone = OnnxGraph(to_torch(model)), model.feature_dim, model.modules["encoder"]
-    is_joined = linear_map is not None and len(linear_map[0]) > width
-    parts = backbone.onnx(g, "images", [*backbone.joined_blocks] if is_joined else [-1])
-    x = g("Concat", *parts, axis=1)
-    if linear_map is not None:
-        kernel, bias = linear_map
-        x, width = g("Add", g("MatMul", x, kernel), bias), len(bias)
-    nodes = [helper.make_node(**node) for node in g.nodes]
-    nodes.append(helper.make_node("Identity", [x], ["features"]))
-    constants = [numpy_helper.from_array(array, name) for name, array in g.constants.items()]
-    images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["n", 3, size, size])
-    features = helper.make_tensor_value_info("features", TensorProto.FLOAT, ["n", width])
-    made = helper.make_model(
-        helper.make_graph(nodes, "encoder", [images], [features], constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="cssl-jax",
-    )
-    helper.set_model_props(made, dict(metadata))
-    return made.SerializeToString()
 
 
 def to_bytes(tensors: Tensors) -> bytes:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from cssl_jax.export.onnx import to_onnx
 from cssl_jax.models import state_dicts
 from cssl_jax.models.model import Model
 from cssl_jax.models.registry import FAMILIES, EncoderSettings
@@ -67,7 +68,7 @@ def test_onnx_takes_a_linear_map_to_another_size(family):
 
     model, rng = model_of(family), np.random.default_rng(1)
     kernel, bias = rng.normal(size=(model.feature_dim, 4)), rng.normal(size=4)
-    session = onnxruntime.InferenceSession(state_dicts.to_onnx(model, 8, {}, (kernel, bias)))
+    session = onnxruntime.InferenceSession(to_onnx(model, 8, {}, (kernel, bias)))
     [found] = session.run(None, {"images": np.moveaxis(IMAGES[0], -1, 1)})
     assert session.get_outputs()[0].shape == ["n", 4]
     np.testing.assert_allclose(found, np.asarray(features(model)[0]) @ kernel + bias, atol=1e-4)
