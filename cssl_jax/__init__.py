@@ -4,9 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cssl_jax.api import Objective, Strategy, TwoView, load_config, load_encoder, run
+    from cssl_jax.api import (
+        Classifier,
+        Objective,
+        Strategy,
+        TwoView,
+        load_config,
+        load_encoder,
+        run,
+    )
 
-__all__ = ["Objective", "Strategy", "TwoView", "load_config", "load_encoder", "run"]
+__all__ = ["Classifier", "Objective", "Strategy", "TwoView", "load_config", "load_encoder", "run"]
 __version__ = "0.1.0"
 
 

@@ -14,6 +14,7 @@ from cssl_jax.config import plugins
 from cssl_jax.config.loading import digest_name, load_config
 from cssl_jax.config.plan import resolve
 from cssl_jax.errors import UserError
+from cssl_jax.features.classifier import Classifier
 from cssl_jax.features.index import FeatureFile
 from cssl_jax.objectives.base import Objective, TwoView
 from cssl_jax.report.summary import summarise
@@ -21,7 +22,7 @@ from cssl_jax.runs.run import Run
 from cssl_jax.strategies.base import Strategy
 from cssl_jax.system import console, paths
 
-__all__ = ["Objective", "Strategy", "TwoView", "load_config", "load_encoder", "run"]
+__all__ = ["Classifier", "Objective", "Strategy", "TwoView", "load_config", "load_encoder", "run"]
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,17 @@
-"""`cssl-jax embed`, and the steps that `search` and `classify` share with it."""
+"""`cssl-jax embed`."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from cssl_jax.cli.inputs import Listing, is_stored, open_run, range_note
 from cssl_jax.cli.outputs import Output, has_content, open_out
-from cssl_jax.data import cache, inspection, readers
+from cssl_jax.data import inspection, readers
 from cssl_jax.data.dataset import Dataset
 from cssl_jax.errors import UserError, number_of, printable
 from cssl_jax.features import index
@@ -18,12 +19,12 @@ from cssl_jax.features.encoder import Encoder, batch_size
 from cssl_jax.features.index import FeatureFile
 from cssl_jax.features.store import FeatureStore
 from cssl_jax.runs.run import Run, when
-from cssl_jax.system import hosts, paths, process
+from cssl_jax.system import hosts, paths
 
 
 def embed(
     run: str,
-    images: str,
+    images: str | Path | Sequence[str],
     out: str,
     task: int | str | None,
     adapters: bool,
@@ -33,7 +34,8 @@ def embed(
     skip_unreadable: bool = False,
 ) -> str:
     """Writes the `features` and `paths` of the images to `out`, and returns what to tell."""
-    opened, source = open_run(run), paths.locate(images)
+    opened = open_run(run)
+    given = [*map(paths.locate, [images] if isinstance(images, str | Path) else images)]
     hosts.require_same((paths.locate(out).name, task, adapters), "flags")
     chosen = opened.select(task, adapters)
     with contextlib.ExitStack() as held:
@@ -44,14 +46,16 @@ def embed(
             held.enter_context(own.lock())
             return own
 
-        if source.suffix.lower() != ".npz" or source.is_dir():
+        if not any(map(is_stored, given)):
             how = update or append, append, skip_unreadable
-            count, notes = _embed(opened, chosen.encoder, source, target, *how)
+            count, notes = _embed(opened, chosen.encoder, given, target, *how)
         elif update or append:
             raise UserError("--update and --append take images. To convert a file, leave them out.")
+        elif hosts.are_several() and not all(map(is_stored, given)):
+            raise UserError("Several hosts take either images or files of features. Give one kind.")
         else:
             count, notes = hosts.from_first(
-                lambda: _convert(opened, chosen.encoder, source, target())
+                lambda: _convert(opened, chosen.encoder, given, target(), skip_unreadable)
             )
     if chosen.can_attach:
         words = "attached." if adapters else "not attached. To attach them, pass --adapters."
@@ -61,19 +65,24 @@ def embed(
     return "\n".join(map(printable, lines))
 
 
-def _convert(run: Run, encoder: Encoder, source: Path, target: Output) -> tuple[int, list[str]]:
-    old, encoder = run.converted(FeatureFile.open(source), encoder)
-    names, digests = old.file.names(), old.file.digests()
-    _check_rows(target, _earlier(target), encoder, names, digests)
-    index.write(target.path, encoder, old.blocks(), names, digests, old.file)
-    made = when(old.file.record.get("task"))
-    return old.file.shape[0], [f"The features are converted from those of the encoder {made}."]
+def _convert(
+    run: Run, encoder: Encoder, given: list[Path], target: Output, skip_unreadable: bool
+) -> tuple[int, list[str]]:
+    """Joins the rows of stored files, and those of any images among them."""
+    listed = Listing.of(run, encoder, given)
+    found = listed.read(listed.encoder, skip_unreadable)
+    files = [part.file for part in found.parts if isinstance(part, index.Converted)]
+    _check_rows(target, _earlier(target), found.encoder, found.names, found.digests)
+    index.write(target.path, found.encoder, found.blocks(), found.names, found.digests, files)
+    made = " and ".join(dict.fromkeys(when(file.record.get("task")) for file in files))
+    note = f"The features are converted from those of the encoder {made}."
+    return len(found.names), [*found.notes, note]
 
 
 def _embed(
     run: Run,
     encoder: Encoder,
-    source: Path,
+    given: list[Path],
     target: Callable[[], Output],
     reuse: bool,
     append: bool,
@@ -81,13 +90,16 @@ def _embed(
 ) -> tuple[int, list[str]]:
     """The first host decides and writes. The others compute their share of each batch."""
     read = functools.cache(
-        lambda: _read(run, encoder, source, target(), reuse, append, skip_unreadable)
+        lambda: _read(run, encoder, given, target(), reuse, append, skip_unreadable)
     )
     ends, missing = hosts.from_first(
         lambda: (read()[0].pixel_range, index.missing(*read()[:2]).tolist())
     )
     own = encoder.with_data(pixel_range=tuple(ends))
-    dataset = read()[0] if hosts.is_first() else readers.images(source, own.data, skip_unreadable)
+    if hosts.is_first():
+        dataset = read()[0]
+    else:
+        dataset = readers.images(readers.find_all(given, own.data), own.data, skip_unreadable)
     hosts.require_same(dataset.digests.tolist(), "images")
     count, written, notes = len(dataset.labels), 0, list[str]()
     with FeatureStore(dataset, own.data, batch_size(count) * jax.process_count()) as store:
@@ -106,14 +118,14 @@ def _embed(
 def _read(
     run: Run,
     encoder: Encoder,
-    source: Path,
+    given: list[Path],
     target: Output,
     reuse: bool,
     append: bool,
     skip_unreadable: bool,
 ) -> tuple[Dataset, index.Converted | None, list[str]]:
     """The images, the rows to reuse, and notes. It refuses what would lose a row."""
-    listed, notes, old = readers.find(source, encoder.data), list[str](), None
+    listed, notes, old = readers.find_all(given, encoder.data), list[str](), None
     if append and has_content(target.path):  # Its rows are wanted, so nothing may overwrite it.
         FeatureFile.open(target.path)
     earlier = _earlier(target)
@@ -166,28 +178,3 @@ def _check_rows(
                 del lost[i]
     remedy = "--append keeps the rows of other paths, and --update replaces those of changed files"
     target.check_rows([*lost.values()], f"{remedy}.\nOtherwise choose another --out")
-
-
-def open_run(path: str) -> Run:
-    """Also sets the process up to work beside the run's training, and to compile only once."""
-    process.share_accelerator()
-    run = Run.open(paths.locate(path))
-    if run.plan.data.cache_gb:
-        process.keep_compiled_code(cache.directory(run.plan.data))
-    return run
-
-
-def range_note(run: Run, encoder: Encoder) -> list[str]:
-    """If the encoder has a file's range of pixels, which was estimated from its images alone."""
-    if encoder.data.pixel_range in ((), run.plan.data.pixel_range):
-        return []
-    black, white = encoder.data.pixel_range
-    return [
-        f"As for the stored images, in those of more than 8 bits {black:g} is black and "
-        f"{white:g} white. Values beyond are cut off, unless you embed all of them anew."
-    ]
-
-
-def features_of(dataset: Dataset, encoder: Encoder) -> np.ndarray:
-    with FeatureStore(dataset, encoder.data, batch_size(len(dataset.labels))) as store:
-        return store.features(encoder, np.arange(len(dataset.labels)))

@@ -79,18 +79,19 @@ def _parser(version: str) -> argparse.ArgumentParser:
     about = "a fine-tuning run to measure plasticity against"
     evaluate.add_argument("--baseline", metavar="RUN", help=about)
 
-    images = "a folder, shards, a CSV manifest or one image"
+    images = "folders, shards, CSV manifests, images, or files from embed"
     embed = command("embed", "write the features of images, or convert stored ones to this encoder")
     search = command("search", "find the stored images that are most like each of some others")
+    suggest = command("suggest", "choose the images that are most worth labelling")
     classify = command("classify", "label images from a few labelled examples")
-    export = command("export", "write an encoder for PyTorch, ONNX or timm")
-    for each in status, rollback, evaluate, embed, search, classify, export:
+    export = command("export", "write an encoder for PyTorch, ONNX or timm, or a classifier")
+    for each in status, rollback, evaluate, embed, search, suggest, classify, export:
         each.add_argument("run", help=_RUN)
-    for each in embed, classify, export:
+    for each in embed, suggest, classify, export:
         about = "the encoder after task N, or before any (default: the current one)"
         each.add_argument("--task", type=_task, metavar="N|start", help=about)
 
-    embed.add_argument("images", help=f"{images}, or an earlier FILE.npz")
+    embed.add_argument("images", nargs="+", help=images)
     embed.add_argument("--out", required=True, metavar="FILE.npz")
     embed.add_argument("--adapters", action="store_true", help="attach the task's GLAD adapters")
     about = "reuse the rows that --out has of unchanged files"
@@ -99,13 +100,27 @@ def _parser(version: str) -> argparse.ArgumentParser:
     embed.add_argument("--append", action="store_true", help=about)
 
     search.add_argument("index", help="the FILE.npz from embed. Its own encoder is used")
-    search.add_argument("images", help=f"the queries: {images}")
+    search.add_argument("images", nargs="+", help=f"the queries: {images}")
     search.add_argument("--top", type=int, default=5, metavar="K", help="for each (default: 5)")
     search.add_argument("--out", metavar="FILE.csv|FILE.html", help="(default: the terminal)")
 
-    classify.add_argument("images", help=images)
-    about = "a folder of images for each class, or a CSV manifest with labels"
-    classify.add_argument("--examples", required=True, metavar="PATH", help=about)
+    for each in suggest, classify:
+        each.add_argument("images", nargs="+", help=images)
+    for each, use in (
+        (suggest, "to go on from"),
+        (classify, "to learn"),
+        (export, "for a classifier"),
+    ):
+        about = f"labels {use}: a folder for each class, or a CSV. It may be repeated"
+        each.add_argument(
+            "--examples", required=each is classify, metavar="PATH", help=about, **repeated
+        )
+    for each, usual in (classify, "those to label"), (export, "the run's own"):
+        about = f"images to learn from too. It may be repeated (default: {usual})"
+        each.add_argument("--unlabelled", metavar="IMAGES", help=about, **repeated)
+    suggest.add_argument("--count", type=int, default=40, metavar="N", help="(default: 40)")
+    about = "a table to fill in, or a folder for copies to sort"
+    suggest.add_argument("--out", required=True, metavar="FILE.csv|DIR", help=about)
     classify.add_argument("--out", metavar="FILE.csv", help="(default: the terminal)")
 
     export.add_argument("--out", required=True, metavar="FILE.safetensors|FILE.onnx|DIR")
@@ -127,10 +142,10 @@ def _parser(version: str) -> argparse.ArgumentParser:
         group.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address")
         group.add_argument("--num-hosts", type=int, metavar="N")
         group.add_argument("--host-id", type=int, metavar="I", help="this host's number, from 0")
-    for each in embed, search, classify, export, report, check, sweep:
+    for each in embed, search, suggest, classify, export, report, check, sweep:
         about = "replace --out even if it was edited, or its images are gone"
         each.add_argument("--overwrite", action="store_true", help=about)
-    for each in embed, search, classify:
+    for each in embed, search, suggest, classify, export:
         about = "go on even if more than a few of the images cannot be read"
         each.add_argument("--skip-unreadable", action="store_true", help=about)
     for each, section in itertools.product([train, sweep, check], ["objective", "strategy"]):

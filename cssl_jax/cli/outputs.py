@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from cssl_jax.data.manifest import Manifest
 from cssl_jax.errors import UserError, printable, some
 from cssl_jax.report.escaping import path_for_csv
 from cssl_jax.system import formats, locks, paths, storage
@@ -46,13 +45,13 @@ class Output:
                     f"{self.command}`, so it is not replaced."
                 )
 
-    def check_csv(self, listed: Manifest) -> None:
+    def check_csv(self, images: Iterable[str]) -> None:
         """Its first column has the images that it is about, and these are the next ones."""
         self.check(self.path)
         if has_content(self.path) and not self.overwrite:
-            images = (path_for_csv(listed.root / row.path) for row in listed.rows)
+            kept = {"path", "query", *map(path_for_csv, images)}
             with self.path.open("r") as text:
-                others = {row[0] for row in csv.reader(text)} - {"path", "query", *images}
+                others = {row[0] for row in csv.reader(text)} - kept
             self.check_rows([name for name in sorted(others) if not _is_there(name)])
 
     def check_rows(self, lost: Sequence[str], remedy: str = "Choose another --out") -> None:

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from cssl_jax.cli import embed, outputs
-from cssl_jax.data import readers
+import numpy as np
+
+from cssl_jax.cli import inputs, outputs
 from cssl_jax.errors import UserError, number_of, printable, quoted
 from cssl_jax.features import neighbours
 from cssl_jax.features.encoder import Encoder
@@ -21,7 +22,7 @@ _COLUMNS = ("query", "rank", "path", "similarity")
 def search(
     run: str,
     index: str,
-    images: str,
+    images: Sequence[str],
     top: int,
     out: str | None,
     overwrite: bool = False,
@@ -30,30 +31,30 @@ def search(
     """Writes each query's nearest stored images to `out`, and returns what to tell."""
     if not 1 <= top <= MAX_TOP:
         raise UserError(f"--top is {top}, but must be between 1 and {MAX_TOP:,}.")
-    opened, file = embed.open_run(run), FeatureFile.open(paths.locate(index))
-    target = out and outputs.open_out(out, "search", overwrite, ".csv", ".html", inputs=[images])
-    listed = readers.find(paths.locate(images), opened.plan.data)
+    opened, file = inputs.open_run(run), FeatureFile.open(paths.locate(index))
+    target = out and outputs.open_out(out, "search", overwrite, ".csv", ".html", inputs=images)
+    encoder, file = opened.source_of(file)
+    listed = inputs.Listing.of(opened, encoder, images)
+    count = sum(1 for _ in listed.names())
     top, is_sheet = min(top, file.shape[0]), bool(target and target.path.suffix.lower() == ".html")
     if target and is_sheet:
         target.check(target.path)
     elif target:
-        target.check_csv(listed)
-    matches, limit = len(listed.rows) * top, MAX_THUMBNAILS if is_sheet else MAX_MATCHES
+        target.check_csv(listed.names())
+    matches, limit = count * top, MAX_THUMBNAILS if is_sheet else MAX_MATCHES
     if matches > limit:
         raise UserError(
             f"The queries times --top make {matches:,} matches, and the limit is {limit:,}. Give "
             f"fewer queries or a lower --top{', or --out=FILE.csv' if is_sheet else ''}."
         )
-    encoder, file = opened.source_of(file)
-    notes = _about(opened, encoder, file) + embed.range_note(opened, encoder)
-    shown = max(1, outputs.SHOWN_ROWS // top)
-    if not target and len(listed.rows) > shown:
-        notes.append(f"These are the first {shown} of {len(listed.rows):,} queries. See --out.")
-        listed = listed.first(shown)
+    notes = _about(opened, encoder, file) + inputs.range_note(opened, encoder)
+    shown = count if target else max(1, outputs.SHOWN_ROWS // top)
+    if count > shown:
+        notes.append(f"These are the first {shown} of {count:,} queries. See --out.")
 
-    dataset = readers.images(listed, encoder.data, skip_unreadable)
-    queries, features = dataset.images, embed.features_of(dataset, encoder)
-    notes += dataset.notes
+    asked = listed.read(listed.encoder, skip_unreadable, shown)
+    queries, features = asked.names, np.concatenate([*asked.blocks()])
+    notes += asked.notes
     blocks = console.track(file.blocks("features"), "Searching", file.block_count)
     similarities, places = neighbours.nearest(blocks, features, top)
     stored = file.paths_at(places)
@@ -68,7 +69,7 @@ def search(
         return "\n".join([*map(printable, notes), "", *tables.lines([*rows(str)], words=(0, 2))])
     if is_sheet:
         names = [[stored[place] for place in own] for own in places]
-        page = sheets.matches(encoder.data, dataset, names, similarities, notes)
+        page = sheets.matches(asked.encoder.data, queries, names, similarities, notes)
         target.write({target.path: page})
     else:
         target.write_csv(rows(path_for_csv))

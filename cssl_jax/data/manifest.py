@@ -45,7 +45,7 @@ class Manifest:
     tasks: Sequence[str] = ()  # Where the layout itself orders them, and fixes their test sets.
     ignored: Sequence[str] = ()  # The files among the images that are hidden or no images.
 
-    def first(self, count: int) -> Self:
+    def first(self, count: int | None) -> Self:
         return dataclasses.replace(self, rows=self.rows[:count])
 
 
@@ -117,10 +117,14 @@ def inspected(
         layout=manifest.layout,
         notes=(*manifest.notes, *pixels.told(found["remarks"], files)),
         faults=tuple(faults),
-        is_too_faulty=len(faults) > max(_FEW_FILES, len(rows) * _FEW_PERCENT / 100),
+        is_too_faulty=are_too_many(len(faults), len(rows)),
         ignored=tuple(manifest.ignored),
     )
     return dataset, readable
+
+
+def are_too_many(faults: int, files: int) -> bool:
+    return faults > max(_FEW_FILES, files * _FEW_PERCENT / 100)
 
 
 def in_splits(rows: Sequence[Row], notes: list[str]) -> list[Row]:

@@ -16,6 +16,7 @@ from cssl_jax.data.layouts.walking import Folder
 from cssl_jax.data.manifest import (
     Manifest,
     Row,
+    are_too_many,
     dataset_of,
     inspected,
     moved_note,
@@ -151,18 +152,40 @@ def find(path: Path, settings: DataSettings) -> Manifest:
     return Manifest(path, [Row(file) for file in top.images(deep=True)], str(path), notes=notes)
 
 
-def images(source: Path | Manifest, settings: DataSettings, skips_all: bool = False) -> Dataset:
+def find_all(given: Sequence[Path], settings: DataSettings) -> list[Manifest]:
+    """As `find`, for each path in turn. An image that an earlier one has is not listed again."""
+    found, seen = list[Manifest](), set[Path]()
+    for manifest in (find(path, settings) for path in given):
+        if given[1:]:
+            manifest.rows = [row for row in manifest.rows if manifest.root / row.path not in seen]
+            seen.update(manifest.root / row.path for row in manifest.rows)
+        # A shell's pattern gives thousands of images, which are then checked together.
+        if found and found[-1].root == manifest.root and not (found[-1].unpack or manifest.unpack):
+            found[-1].rows += manifest.rows
+            found[-1].notes += manifest.notes
+        elif manifest.rows:
+            found.append(manifest)
+    return found
+
+
+def images(
+    source: Path | Sequence[Manifest], settings: DataSettings, skips_all: bool = False
+) -> Dataset:
     """The images that `find` lists and that can be read, without labels. `notes` tells of all."""
-    manifest = source if isinstance(source, Manifest) else find(source, settings)
-    dataset, readable = inspected(manifest, settings, may_be_missing=True)
-    faults = dataset.faults
+    listed = source if isinstance(source, Sequence) else [find(source, settings)]
+    parts = [inspected(manifest, settings, may_be_missing=True)[0] for manifest in listed]
+    readable = [image for part in parts for image in part.images]
+    faults = tuple(fault for part in parts for fault in part.faults)
+    notes, count = tuple(note for part in parts for note in part.notes), len(readable) + len(faults)
+    dataset = unlabelled(readable, parts[0].reading, parts[0].origin)
+    dataset = dataclasses.replace(dataset, notes=notes, faults=faults)
     if not readable:
         raise UserError(("No image can be read. " if faults[1:] else "") + faults[0])
-    if dataset.is_too_faulty and not skips_all:
+    if are_too_many(len(faults), count) and not skips_all:
         remedy = "To go on without them, pass --skip-unreadable."
         raise UserError(f"{_faults(dataset, '', 3)}\n{remedy}")
     if faults:
-        note = f"Left out, as they cannot be read: {len(faults):,} of {len(manifest.rows):,} files."
+        note = f"Left out, as they cannot be read: {len(faults):,} of {count:,} files."
         dataset = dataset.with_notes([note, *(f"  {fault}" for fault in faults)])
     dataset = dataset.with_notes([] if settings.clip else filter(None, [clipping(dataset)]))
     return with_pixel_range(dataset, is_trained_on=False)

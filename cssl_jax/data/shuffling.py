@@ -70,12 +70,12 @@ def fraction_by_group(
     return chosen[groups]
 
 
-def folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def folds(labels: np.ndarray, groups: np.ndarray, count: int = FOLDS) -> np.ndarray:
     """Each class is dealt round the folds. A class's only group is never held out, and has -1."""
     _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
     own = labels[firsts]
     order = np.lexsort((generator(Purpose.PROBE).random(len(own)), own))
-    return np.where(np.bincount(own)[own] > 1, np.argsort(order) % FOLDS, -1)[groups]
+    return np.where(np.bincount(own)[own] > 1, np.argsort(order) % count, -1)[groups]
 
 
 def sample(images: np.ndarray, count: int) -> np.ndarray:

@@ -86,8 +86,12 @@ class Converted(NamedTuple):
     file: FeatureFile
     convert: Callable[[np.ndarray], np.ndarray]
 
-    def blocks(self) -> Iterable[np.ndarray]:
-        return map(self.convert, self.file.blocks("features"))
+    def blocks(self, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Of all rows, or of these, which are in order."""
+        for i, block in enumerate(self.file.blocks("features")):
+            own = block if rows is None else block[rows[rows // BLOCK == i] % BLOCK]
+            if len(own):
+                yield self.convert(own)
 
 
 def missing(dataset: Dataset, old: Converted | None) -> np.ndarray:
@@ -127,7 +131,7 @@ def embed(
         size = 4 * encoder.feature_dim
         rows = (os.pread(waiting.fileno(), size, place * size) for place in places)
         features = (np.frombuffer(row, "<f4") for row in rows)
-        write(path, encoder, features, names, digests, old and old.file)
+        write(path, encoder, features, names, digests, [old.file] if old else [])
     return len(names)
 
 
@@ -165,11 +169,11 @@ def write(
     features: Iterable[np.ndarray],
     names: Sequence[str],
     digests: np.ndarray,
-    source: FeatureFile | None = None,
+    sources: Sequence[FeatureFile] = (),
 ) -> None:
-    """`features` are blocks of rows, some of which may come from the file `source`."""
+    """`features` are blocks of rows, some of which may come from the files `sources`."""
     record = encoder.record() | {"adapters": encoder.model.has_adapters}
-    if source and source.record.get("is_presumed"):  # So that every later use warns too.
+    if any(file.record.get("is_presumed") for file in sources):  # So that later uses warn too.
         record["is_presumed"] = True
     text = f"<U{max(map(len, names))}"
     listed = (np.array(names[i : i + BLOCK], text) for i in range(0, len(names), BLOCK))

@@ -1,4 +1,4 @@
-"""Sheets of images: a run's views and neighbours, a data set's classes, and a search's matches."""
+"""Sheets of images: a run's views and neighbours, classes, matches, and images to label."""
 
 import base64
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import io
 import math
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -114,34 +114,43 @@ def contact_sheet(plan: Plan, data: Data, text: str, blank: Sequence[int]) -> by
 
 def matches(
     data: DataSettings,
-    queries: Dataset,
+    queries: Sequence[str],
     found: Sequence[Sequence[str]],
     similarities: np.ndarray,
     notes: list[str],
 ) -> bytes:
     """The page of `search`. A stored image that is gone is grey, and `notes` gains their number."""
-    square, gone = Preprocessing.of(dataclasses.replace(data, image_size=_MATCH_SIDE)), []
-
-    def pictures(dataset: Dataset) -> Iterator[Picture]:
-        for i, name in enumerate(map(str, dataset.images)):
-            try:
-                pixels = dataset.read(i, square.centre).pixels
-            except UserError:
-                gone.append(name)
-                pixels = np.full((1, 1, 3), 225, np.uint8)
-            path = Path(name)
-            yield Picture(pixels, path.name, path="/".join(path.parts[-2:]) if path.root else name)
-
-    wanted = list({*chain(*found)})
-    stored = dict(zip(wanted, pictures(readers.by_name(wanted, data)), strict=True))
-    rows = []
-    for query, names, own in zip(pictures(queries), found, similarities.tolist(), strict=True):
-        nearest = [stored[n]._replace(similarity=s) for n, s in zip(names, own, strict=True)]
-        rows.append([query, *nearest])
-    if gone:
-        notes.append(f"Stored images that cannot be read from here are grey: {len(gone):,}.")
+    wanted = [*dict.fromkeys(chain(queries, *found))]
+    pictures = _thumbnails(data, readers.by_name(wanted, data), _MATCH_SIDE, notes)
+    named, rows = dict(zip(wanted, pictures, strict=True)), []
+    for query, names, own in zip(queries, found, similarities.tolist(), strict=True):
+        nearest = [named[n]._replace(similarity=s) for n, s in zip(names, own, strict=True)]
+        rows.append([named[query], *nearest])
     sheet = Sheet(["query", *map(str, range(1, len(rows[0])))], rows)
     return escaping.render("matches.html", sheet=sheet, notes=notes)
+
+
+def to_label(
+    data: DataSettings, images: Dataset, captions: Sequence[str], step: str, notes: list[str]
+) -> bytes:
+    """The page of `suggest`, which shows the images as the encoder sees them."""
+    pictures = zip(_thumbnails(data, images, _LARGEST_SIDE, notes), captions, strict=True)
+    return escaping.render("to_label.html", pictures=pictures, step=step)
+
+
+def _thumbnails(data: DataSettings, images: Dataset, side: int, notes: list[str]) -> list[Picture]:
+    square, pictures, gone = Preprocessing.of(dataclasses.replace(data, image_size=side)), [], 0
+    for i, name in enumerate(map(str, images.images)):
+        try:
+            pixels = images.read(i, square.centre).pixels
+        except UserError:
+            pixels, gone = np.full((1, 1, 3), 225, np.uint8), gone + 1
+        path = Path(name)
+        shown = "/".join(path.parts[-2:]) if path.root else name
+        pictures.append(Picture(pixels, path.name, path=shown))
+    if gone:
+        notes.append(f"Stored images that cannot be read from here are grey: {gone:,}.")
+    return pictures
 
 
 def _views(plan: Plan, loader: Loader, tasks: Sequence[Task]) -> Sheet:

@@ -33,6 +33,7 @@ _URL = re.compile(r"://|/\?d=|^data/upload/")  # The last two are Label Studio's
 _HASH = re.compile(r"^[0-9a-f]{8}-")  # It puts one before the name of an upload.
 _RECORDS = re.compile(rb"[^\[{]*\[[\s\0]*\{")  # How a JSON list of objects starts.
 _WITHOUT = "pass --config.data.layout=folders"
+PREDICTED = ("path", "label", "confidence", "similarity")  # The columns that `classify` writes.
 Stated = Mapping[str, Mapping[str, Sequence[Row]]]  # The rows of each file, by its layout.
 
 
@@ -147,6 +148,11 @@ def read_tables(finder: Finder, notes: list[str]) -> dict[str, list[Row]]:
             if _is_meant(file):
                 raise
             continue  # A note names it as not read.
+        if table and _is_predicted(table):
+            notes.append(
+                f"{file} has a classifier's guesses. For true labels, remove its confidence."
+            )
+            continue
         has_labels = _is_meant(file) and "metadata" not in file.lower()
         may_guess = has_labels or not has_classes or top.settings.layout == "tables"
         rows = _rows(file, table, finder, may_guess, own) if table else []
@@ -238,6 +244,12 @@ def _disagreement(layout: str, other: str, what: str) -> UserError:
 def _is_table(file: str) -> bool:
     kind = walking.suffix(file)
     return kind in ("csv", "tsv", "json", "jsonl") or (kind == "parquet" and _is_meant(file))
+
+
+def _is_predicted(table: Table) -> bool:
+    """By its columns, which outlast an edit and a move. An earlier release wrote only three."""
+    headings = table.columns.keys() - {""}
+    return headings >= {*PREDICTED} or headings == {*PREDICTED[:3]}
 
 
 def _is_meant(file: str) -> bool:

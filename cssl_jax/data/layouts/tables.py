@@ -147,7 +147,7 @@ def read_csv(
 
     With `may_guess`, it may also be any row above the name of an image, or be missing.
     """
-    text = read_text(file, notes)
+    text = _in_columns(read_text(file, notes))
     found = _header(file, text, required, known) or (may_guess and _header_above_images(file, text))
     if not found:
         return None
@@ -287,6 +287,17 @@ def _is_joined(cell: str, mark: str, labels: set[str]) -> bool:
     halves = ({mark.join(parts[:i]), mark.join(parts[i:])} for i in range(1, len(parts)))
     are_known = {*parts} <= labels or (mark == " " and all(map(str.isdecimal, parts)))
     return are_known or any(both <= labels for both in halves)
+
+
+def _in_columns(text: str) -> str:
+    """Where Excel expects semicolons, `path,label` is one column, and labels land in the next."""
+    if not text.startswith("path,label;"):
+        return text
+    mended = io.StringIO()
+    for first, *others in filter(None, csv.reader(text.splitlines(), delimiter=";")):
+        path, comma, label = first.rpartition(",")
+        csv.writer(mended).writerow([path, label or "".join(others[:1])] if comma else [first])
+    return mended.getvalue()
 
 
 def _header(file: Path, text: str, required: Collection[str], known: set[str]) -> _Header | None:
