@@ -31,6 +31,7 @@ class Idle(cssl_jax.Strategy):
 
 def test_the_exported_names():
     assert cssl_jax.__all__ == [
+        "Classifier",
         "Objective",
         "Strategy",
         "TwoView",

@@ -77,7 +77,7 @@ def suggest(
     else:
         files = dict(_copy(each, target.path) for each in dataset.images if isinstance(each, File))
         captions = [file.name for file in files]
-        step = "Sort them there into a subfolder for each class."
+        step = "Sort the copies into a subfolder for each class."
     sheet = sheets.to_label(found.encoder.data, dataset, captions, step, notes)
     target.write(files)
     page.write({page.path: sheet})
@@ -85,8 +85,9 @@ def suggest(
     given = dict.fromkeys(f"--examples={quoted(each)}" for each in [*examples, out])
     flags = [*given, *([] if task is None else [f"--task={task}"]), "--out=labels.csv"]
     shown = [*map(quoted, images)] if len(images) < 5 else ["IMAGES"]
-    wrote = f"Wrote {len(names):,} of {number_of(len(found.names), 'image')} to {target.path}"
-    lines = [*notes, chosen.about, f"{wrote}, and {page.path} shows them.", f"{step} Then:"]
+    among = f"{len(names):,} of {number_of(len(found.names), 'image')}"
+    wrote = f"Chose {among}. They are in {target.path}, and {page.path} shows them."
+    lines = [*notes, chosen.about, wrote, f"{step} Then:"]
     lines.append(" ".join(["  cssl-jax classify", quoted(run), *shown, *flags]))
     return "\n".join(map(printable, lines))
 

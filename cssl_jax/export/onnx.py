@@ -37,7 +37,7 @@ def files(
         metadata["threshold"] = json.dumps(probe.threshold)
         more = (
             f", `probabilities`, [n, {len(probe.classes)}], and `similarity`, [n]. The metadata "
-            "have the `classes`, and the `threshold` of similarity below which an image is of none"
+            "have the `classes`, and the `threshold` of similarity below which an image has no label"
         )
     graph = to_onnx(encoder.model, crop, metadata, encoder.linear_map, probe)
     size = f"shorter side to {resize}" if isinstance(resize, int) else f"sides both to {resize[0]}"

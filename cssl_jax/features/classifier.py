@@ -38,13 +38,15 @@ class Classifier:
             groups: For each example a value that it shares with those of the same patient or the
                 like. They are held out together when the confidence and the threshold are set.
         """
-        rows, names = _rows(features), np.array(np.asarray(labels).tolist())
+        rows, given = _rows(features), np.asarray(labels, object)
+        names = np.array(given.tolist())
         units = np.arange(len(rows)) if groups is None else np.asarray(groups)
         if not names.shape == units.shape == (len(rows),):
             raise UserError(
                 f"There are {len(rows):,} examples. Give each one label, and one group."
             )
-        if names.dtype.kind not in "Ui" or np.any(names <= _no_label(names)):
+        is_plain = names.dtype.kind in "Ui" and np.all(names.astype(object) == given)  # No NaN.
+        if not is_plain or np.any(names <= _no_label(names)):
             raise UserError(
                 "Each label must be a name, or an integer from 0 up. Give the features of images "
                 "without one as `unlabelled`."
@@ -66,7 +68,8 @@ class Classifier:
     def predict(self, features: ArrayLike) -> np.ndarray:
         """Each image's label. For one that is unlike every class it is "", or among integers -1."""
         labels = self.classes_[self.predict_proba(features).argmax(axis=1)]
-        return np.where(self.similarity(features) >= self.threshold_, labels, _no_label(labels))
+        is_known = self.similarity(features) >= self.threshold_
+        return np.where(is_known, labels, _no_label(labels))
 
     def predict_proba(self, features: ArrayLike) -> np.ndarray:
         """[image, class]. They are calibrated for images of the known classes."""

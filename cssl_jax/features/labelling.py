@@ -16,7 +16,7 @@ from cssl_jax.features.neighbours import l2_normalize, nearest, nearest_others
 
 MAX_CLASSES = 1000
 _ALPHA, _ITERATIONS = 0.9, 60
-_SIZE_POWER, _WEIGHT_POWER, _PENALTY = 0.25, 3, 1.0
+_SIZE_POWER, _SHARPNESS, _WEIGHT_POWER, _PENALTY = 0.25, 10, 3, 1.0
 _MEANS_IMAGES, _MOST_MEANS_WEIGHT = 10, 2
 _USUAL_SCALE, _SCALE_SPREAD = 12.0, 0.25
 _FOLDS, _REJECTED, _REJECTED_OF_ALL = 20, 0.05, 0.02
@@ -109,13 +109,17 @@ def fit(
     return Probe(classes, kernel, bias, examples, threshold), validation
 
 
-def spread(links: scipy.sparse.csr_array, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def spread(
+    links: scipy.sparse.csr_array, seeds: np.ndarray, cosines: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Each image's guess and its weight, by label spreading (Zhou et al., 2004).
 
-    `seeds` has the first images' one-hot labels, or zeros. Y has them, with columns that sum to 1.
+    `seeds` has the first images' one-hot labels, or zeros, and `cosines` each image's to the mean
+    example of each class. Y has the seeds, scaled so that each column sums to 1.
 
-        P = (I - 0.9 S)⁻¹ Y, each column times the fourth root of 1 + the number of rows it leads
-        guess = the largest entry of a row,   weight = (that entry / the row's sum)³
+        P = (I - 0.9 S)⁻¹ Y
+        Q = P · (1 + the number of images in which P's column is the largest)^¼ · exp(10 · cosine)
+        guess = the largest entry of Q's row,   weight = (that entry / the row's sum)³
     """
     start = np.zeros((links.shape[0], seeds.shape[1]))
     start[: len(seeds)] = seeds / np.maximum(seeds.sum(axis=0), 1)
@@ -123,7 +127,7 @@ def spread(links: scipy.sparse.csr_array, seeds: np.ndarray) -> tuple[np.ndarray
     for _ in range(_ITERATIONS):  # Unlike conjugate gradients, this leaves no entry negative.
         found = _ALPHA * (links @ found) + start
     sizes = np.bincount(found.argmax(axis=1), found.any(axis=1), seeds.shape[1])
-    found *= (1 + sizes) ** _SIZE_POWER
+    found *= (1 + sizes) ** _SIZE_POWER * np.exp(_SHARPNESS * cosines)
     is_example = start.any(axis=1)
     found[is_example] = start[is_example]
     shares = found.max(axis=1) / np.maximum(found.sum(axis=1), np.finfo(float).tiny)
@@ -141,7 +145,8 @@ def _linear_scores(
     """
     seeds = seeds.copy()
     seeds[held_out] = 0
-    guesses, weights = spread(links, seeds)
+    means = l2_normalize(seeds.T @ x[: len(seeds)])
+    guesses, weights = spread(links, seeds, l2_normalize(x) @ means.T)
     weights[held_out] = 0
     totals = np.bincount(guesses, weights, seeds.shape[1])
     weights *= totals.mean() / np.where(totals, totals, 1)[guesses]
@@ -149,7 +154,6 @@ def _linear_scores(
     centred = x - shares @ x
     weighted = centred.T * weights
     kernel = np.linalg.solve(weighted @ centred + _PENALTY * np.eye(x.shape[1]), weighted @ targets)
-    means = l2_normalize(seeds.T @ x[: len(seeds)])
     multiple = min(_MOST_MEANS_WEIGHT, _MEANS_IMAGES * len(means) / len(x))
     return kernel + multiple * means.T, shares @ (targets - x @ kernel)
 

@@ -29,7 +29,7 @@ def test_a_folders_rows_go_by_name_whatever_their_split(tmp_path):
     assert names(readers.images(tmp_path, USUAL), tmp_path) == expected
     listed = readers.find(tmp_path, USUAL)
     assert len(listed.rows) == 4
-    assert names(readers.images(listed.first(2), USUAL), tmp_path) == expected[:2]
+    assert names(readers.images([listed.first(2)], USUAL), tmp_path) == expected[:2]
     assert names(readers.images(tmp_path / "train/2.png", USUAL), tmp_path) == ["train/2.png"]
 
 
@@ -50,7 +50,7 @@ def test_only_new_and_changed_files_are_decoded_again(cache_gb, again, tmp_path)
     root, cache = write(tmp_path / "photos", *numbered("a")), tmp_path / "cache"
     settings = DataSettings(cache_dir=str(cache), cache_gb=cache_gb)
     readers.images(root, settings)
-    readers.images(readers.find(root, settings).first(1), settings)  # It forgets no others.
+    readers.images([readers.find(root, settings).first(1)], settings)  # It forgets no others.
     write(root, "0.png")
     Image.new("L", (3, 3)).save(root / "a/2.png")
     with mock.patch.object(decode, "verify", wraps=decode.verify) as verify:

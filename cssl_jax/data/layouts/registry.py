@@ -30,7 +30,10 @@ _LIKE_DATA = {"csv", "tsv", "jsonl", "json", "xlsx", "xls", "ods", "txt", "xml",
 _LIKE_DATA |= {"tar", "gz", "tgz", "zip", "arrow", "tfrecord", "tfrecords", "npy", "npz", "h5"}
 _MANY = 5
 _HINTS = {
-    ("csv", "tsv"): " A table gives labels if it has the columns path and label.",
+    ("csv", "tsv"): (
+        " A table gives labels if it has the columns path and label. One from `classify` gives "
+        "none until its column confidence is removed."
+    ),
     ("gz", "tgz", "zip"): " What is compressed must be unpacked first.",
     ("arrow",): " Hugging Face's Arrow files must be saved with to_parquet first.",
     _UNREAD_PHOTOS: " Raw photos and newer JPEGs must be converted to JPEG first.",

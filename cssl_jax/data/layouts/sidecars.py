@@ -149,9 +149,6 @@ def read_tables(finder: Finder, notes: list[str]) -> dict[str, list[Row]]:
                 raise
             continue  # A note names it as not read.
         if table and _is_predicted(table):
-            notes.append(
-                f"{file} has a classifier's guesses. For true labels, remove its confidence."
-            )
             continue
         has_labels = _is_meant(file) and "metadata" not in file.lower()
         may_guess = has_labels or not has_classes or top.settings.layout == "tables"
