@@ -70,10 +70,13 @@ class Domain:
         members = self.y[examples] == probe.classes[:, None]
         means = l2_normalize(members @ l2_normalize(self.x[examples]))
         has_examples = np.isin(self.y[self.test], probe.classes)
-        errors = np.bincount(np.int32(10 * confidences), confidences - (found == self.y[self.test]))
+        is_right = found == self.y[self.test]
+        errors = np.bincount(np.int32(10 * confidences), confidences - is_right)
         yield "accuracy", self.score(found)
         yield "nearest means", self.score(probe.classes[(x @ means.T).argmax(axis=1)])
         yield "accuracy, an empty label as wrong", self.score(np.where(is_kept, found, -1))
+        is_tested = np.isin(self.y[self.test], probe.classes[validation.groups > 0])
+        yield "the same, of the tested classes", 100 * np.mean((is_right & is_kept)[is_tested])
         yield "printed estimate", 100 * validation.mean()[0]
         yield "known images kept", 100 * is_kept[has_examples].mean()
         yield "calibration error", 100 * abs(errors).sum() / len(x)
@@ -133,7 +136,8 @@ def mean_of_seeds(study: Callable[..., Figures], domain: Domain) -> dict[str, fl
 
 
 def plot(domains: list[Domain], file: str) -> None:
-    plt.style.use(Path(labelling.__file__).parents[1] / "report/templates/figures.mplstyle")
+    style = Path(labelling.__file__).parents[1] / "report/templates/figures.mplstyle"
+    plt.style.use([style, {"font.family": "DejaVu Sans", "xtick.labelsize": 6.5}])
     figure, [row] = plt.subplots(1, len(domains), figsize=(2.1 * len(domains), 2.3), squeeze=False)
     lines = {"ours": "Adapted, with suggest and classify", "baseline": "Pretrained, logistic probe"}
     for axes, domain in zip(row, domains, strict=True):

@@ -98,11 +98,11 @@ def _described(probe: labelling.Probe, found: labelling.Validation) -> list[str]
     mean, low, high = found.mean()
     shown = (f"{each:.0%}" if each >= 0 else "-" for each in found.accuracy)
     rows = zip(probe.classes, map("{:,}".format, found.examples), shown, strict=True)
-    untested = probe.classes[found.groups == 0]
+    tested, untested = np.count_nonzero(found.groups), probe.classes[found.groups == 0]
     return [
         first,
-        f"On examples that were held out in turn, its mean accuracy over these classes is "
-        f"{mean:.1%} (95% interval {low:.0%} to {high:.0%}).",
+        f"On examples that were held out in turn, its mean accuracy over the {tested:,} tested "
+        f"classes is {mean:.1%} (95% interval {low:.0%} to {high:.0%}).",
         *([f"That leaves out {some(untested)}. A class needs {_ENOUGH}."] if len(untested) else []),
         "",
         *tables.lines([("class", "examples", "accuracy"), *rows]),

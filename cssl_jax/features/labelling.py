@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from cssl_jax.data.dataset import firsts
-from cssl_jax.data.shuffling import folds, sample
+from cssl_jax.data.shuffling import FOLDS, folds, sample
 from cssl_jax.errors import UserError
 from cssl_jax.features import graph
 from cssl_jax.features.neighbours import l2_normalize, nearest, nearest_others
@@ -19,7 +19,8 @@ _ALPHA, _ITERATIONS = 0.9, 60
 _SIZE_POWER, _SHARPNESS, _WEIGHT_POWER, _PENALTY = 0.25, 10, 3, 1.0
 _MEANS_IMAGES, _MOST_MEANS_WEIGHT = 10, 2
 _USUAL_SCALE, _SCALE_SPREAD = 12.0, 0.25
-_FOLDS, _REJECTED, _REJECTED_OF_ALL = 20, 0.05, 0.02
+_FOLDS, _FEW_EXAMPLES = 20, 500  # Of few, a fifth is too much to go without.
+_REJECTED, _REJECTED_OF_ALL = 0.05, 0.02
 
 
 class Probe(NamedTuple):
@@ -79,7 +80,7 @@ def fit(
     new = graph.distinct(others)
     new = new[~graph.are_copies(others[new], examples[index[new]])]
 
-    fold_of = folds(labels, groups, _FOLDS)
+    fold_of = folds(labels, groups, _FOLDS if len(labels) <= _FEW_EXAMPLES else FOLDS)
     [held] = np.nonzero(fold_of >= 0)
     apart = nearest_others(examples, 1, groups)[0][:, 0]
     threshold = by_examples = _threshold(apart[held], labels[held])
