@@ -54,7 +54,7 @@ def classify(
     if probe.threshold > -1:
         lines.append(
             f"Unlike every class, and so without a label: {count - is_known.sum():,} of "
-            f"{number_of(count, 'image')}. Their similarity is below {probe.threshold:.4f}."
+            f"{number_of(count, 'image')}. Their similarity is below {probe.threshold:.5f}."
         )
     doubtful = np.lexsort([np.where(is_known, confidences, similarities), is_known])
     rows = [

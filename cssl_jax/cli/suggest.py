@@ -45,7 +45,7 @@ def suggest(
         )
     if is_table:
         target = open_out(out, "suggest", overwrite, ".csv", inputs=[*images, *examples])
-        _require_paths(next(listed.names()), out)
+        _require_paths([next(listed.names())], out)  # Before the long work.
     elif {*map(paths.absolute, images)} & {place, *place.parents}:
         raise UserError(
             f"--out is {printable(out)}, among the images, which would then be there twice. Choose "
@@ -68,6 +68,7 @@ def suggest(
         notes.append(f"Only {len(names):,} of the images are neither copies nor examples.")
 
     if is_table:
+        _require_paths(names, out)
         # A link to an image stays one, so only its folder is resolved.
         whole = (paths.absolute(Path(name).parent) / Path(name).name for name in names)
         cells = [path_for_csv(os.path.relpath(path, place.parent)) for path in whole]
@@ -92,9 +93,10 @@ def suggest(
     return "\n".join(map(printable, lines))
 
 
-def _require_paths(image: str, out: str) -> None:
-    shards = (p for p in paths.locate(image).parents if p.is_file() and registry.shard_layout(p))
-    if paths.is_remote(image) or paths.is_remote(out) or any(shards):
+def _require_paths(images: Sequence[str], out: str) -> None:
+    above = {folder for image in images for folder in paths.locate(image).parents}
+    shards = (each for each in above if each.is_file() and registry.shard_layout(each))
+    if any(map(paths.is_remote, [out, *images])) or any(shards):
         raise UserError(
             "A CSV cannot name images in shards, or lead to or from a bucket. Give a folder as "
             "--out, and the images are copied there."

@@ -87,6 +87,8 @@ def fit(
     if len(held):  # Suggested examples lie far apart, so they alone would let nearly all through.
         among_all = np.r_[apart, cosines[new]], np.r_[labels, labels[index[new]]]
         threshold = max(by_examples, _quantile(*among_all, _REJECTED_OF_ALL))
+    # Just below the image that set it, and between the CSV's decimals, so no rounding decides.
+    threshold = max(-1.0, round(round(threshold, 4) - 1.5e-4, 5))
 
     z = np.vstack([examples, others[new[cosines[new] >= threshold]]])
     axes = graph.principal_axes(z, graph.AXES + len(examples))
@@ -103,9 +105,8 @@ def fit(
 
     hits = (scores.argmax(axis=1) == labels) & (apart >= by_examples)
     tested = np.bincount(np.unique([labels[held], groups[held]], axis=1)[0], minlength=len(classes))
-    accuracy = np.where(
-        tested, np.bincount(labels[held], hits[held] * _shares(labels[held]), len(classes)), np.nan
-    )
+    accuracy = np.bincount(labels[held], hits[held] * _shares(labels[held]), len(classes))
+    accuracy = np.where(tested, accuracy, np.nan)
     validation = Validation(len(z) - len(examples), np.bincount(labels), tested, accuracy)
     return Probe(classes, kernel, bias, examples, threshold), validation
 
