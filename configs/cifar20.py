@@ -14,7 +14,7 @@ def get_config(methods: str = "moco,augneg") -> ConfigDict:
     config = recipes.small(methods, hidden_dim=256, embedding_dim=64, queue_size=1024)
     config.data.update(name="folder", image_size=32, canvas_scale=1.0, test_crop=1.0)
     config.data.update(mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.243, 0.261))
-    config.data.normalisation = "model"  # A pretrained model brings its own.
+    config.data.update(normalisation="model", cropping="model")  # A pretrained one has its own.
     config.scenario.update(kind="class", num_tasks=5)
     config.augment.crop_scale_from = 0.2
     config.train.update(epochs=20, batch_size=128)

@@ -18,7 +18,7 @@ def get_config(methods: str = "moco,augneg") -> ConfigDict:
     config = recipes.small(methods, hidden_dim=256, embedding_dim=64, queue_size=256)
     objective = config.objective.name
     config.data.update(name="digits", mean=(0.13,) * 3, std=(0.31,) * 3, test_crop=1.0)
-    config.data.normalisation = "model"  # A pretrained model brings its own.
+    config.data.update(normalisation="model", cropping="model")  # A pretrained one has its own.
     config.scenario.num_tasks = 5
     config.train.update(epochs=30, batch_size=64)
     config.evaluation.finetune.update(epochs=10, batch_size=64, learning_rate=8e-3)

@@ -15,6 +15,7 @@ from cssl_jax.config import recipes
 def get_config(methods: str = "moco,finetune") -> ConfigDict:
     config = recipes.small(methods, hidden_dim=256, embedding_dim=64, queue_size=1024)
     config.data.update(name="folder", image_size=32, test_crop=1.0, unreadable="skip")
+    config.data.cropping = "model"  # A pretrained model has its own.
     config.scenario.update(kind="auto", num_tasks=0)
     config.augment.crop_scale_from = 0.2
     config.train.update(epochs=20, batch_size=128)

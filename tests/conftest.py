@@ -26,6 +26,7 @@ os.environ["XLA_FLAGS"] = (
 sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
 import jax  # noqa: E402
+import published  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 
@@ -115,6 +116,14 @@ def refused(command):
         return message
 
     return run
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A hub on this machine, which Hugging Face's client asks."""
+    with published.Hub(tmp_path, monkeypatch) as hub:
+        yield hub
+        hub.shutdown()
 
 
 @pytest.fixture(scope="session")

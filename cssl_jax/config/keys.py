@@ -19,7 +19,7 @@ from cssl_jax.training.loop import IN_STEPS
 _FREE = (
     "data.path data.download data.cache_dir data.cache_gb data.workers data.unreadable "
     "data.ignore data.min_images data.new_images data.dates data.normalisation data.clip "
-    "train.log_every_steps "
+    "data.cropping train.log_every_steps "
     "train.rematerialize train.profile_steps train.fused_attention train.micro_batches "
     "checkpoint. evaluation."
 )
@@ -28,6 +28,8 @@ _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 _BRINGS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "mean": lambda values: {"normalisation": "own"} if np.size(values) else {},
     "std": lambda values: {"normalisation": "own"} if np.size(values) else {},
+    "test_crop": lambda fraction: {"cropping": "own"},
+    "fit": lambda fit: {"cropping": "own"},
     "pixel_range": lambda values: {"clip": True} if np.size(values) else {},
     "name": lambda name: {size: getattr(EncoderSettings, size) for size in SIZE_KEYS},
     "preset": lambda name: PRESETS.get(str(name), {}),

@@ -38,6 +38,8 @@ class DataSettings:
     canvas_scale: CanvasScale = 1.5
     test_crop: Fraction = 0.875
     fit: Literal["crop", "stretch"] = "crop"  # How an image becomes square.
+    cropping: Literal["model", "own"] = "model"  # Whose, where a pretrained model has those two.
+    interpolation: Literal["auto", "bicubic", "bilinear"] = "auto"  # The model's, or else bicubic.
     mean: Annotated[tuple[float, ...], _PER_CHANNEL] = (0.485, 0.456, 0.406)
     std: Annotated[tuple[Positive, ...], _PER_CHANNEL] = (0.229, 0.224, 0.225)
     normalisation: Literal["model", "own"] = "model"  # Whose, where a pretrained model has one.

@@ -1,9 +1,10 @@
 """A folder in Hugging Face's layout, for timm and transformers: weights, a config and a card.
 
-No model of theirs has a head that reads several blocks. Such a map comes with a `hubconf.py`, and
-they refuse its shape, so that nobody gets the features from below it by mistake.
+No model of theirs has a head that reads several blocks, or one after CLIP's projection. Such a map
+comes with a `hubconf.py`, and without it timm refuses the weights.
 """
 
+import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.errors import printable
 from cssl_jax.export import state_dict
 from cssl_jax.features.encoder import Encoder
-from cssl_jax.models import Backbone
+from cssl_jax.models import Backbone, hub
 from cssl_jax.report import captions, escaping
 from cssl_jax.runs.run import Run, Selection, when
 from cssl_jax.system import formats
@@ -24,14 +26,14 @@ SUFFIXES = ()
 
 def files(run: Run, chosen: Selection, folder: Path) -> tuple[dict[Path, bytes], str]:
     encoder, backbone = chosen.encoder, chosen.encoder.model.modules["encoder"]
-    config = backbone.timm_config(run.plan.encoder.name) | _config(encoder, backbone)
+    config = backbone.timm_config() | _config(encoder, backbone)
     contents = {
         "config.json": f"{json.dumps(config, indent=2)}\n".encode(),
         "model.safetensors": state_dict.serialised(run, encoder, backbone.token_scale),
         "README.md": _card(run, chosen),
     }
     call = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
-    if encoder.joins_blocks:
+    if state_dict.is_wrapped(encoder):
         names = {"encoder": encoder, "backbone": backbone}
         contents["hubconf.py"] = escaping.render("hubconf.py.jinja", "cssl_jax.export", **names)
         call = f"torch.hub.load({str(folder)!r}, 'encoder', source='local')"
@@ -40,13 +42,14 @@ def files(run: Run, chosen: Selection, folder: Path) -> tuple[dict[Path, bytes],
 
 
 def _config(encoder: Encoder, backbone: Backbone) -> dict[str, Any]:
-    resize, crop, mean, std = encoder.record()["preprocessing"].values()
-    resize, classes = int(np.min(resize)), encoder.feature_dim if encoder.linear_map else 0
+    resize, crop, mean, std, interpolation = dataclasses.astuple(Preprocessing.of(encoder.data))
+    resize = int(np.min(resize))
+    classes = backbone.projection or (encoder.feature_dim if encoder.linear_map else 0)
     # timm resizes to the floor of crop / crop_pct, which rounding could put one too low.
     fraction = crop / resize if crop / (crop / resize) >= resize else crop / (resize + 1e-6)
     pretrained = {
         "input_size": [3, crop, crop],
-        "interpolation": "bicubic",
+        "interpolation": interpolation,
         "mean": mean,
         "std": std,
         "crop_pct": fraction,
@@ -57,7 +60,7 @@ def _config(encoder: Encoder, backbone: Backbone) -> dict[str, Any]:
     }
     return {
         "num_classes": classes,
-        "num_features": backbone.feature_dim,
+        "num_features": backbone.widths[-1],
         "pretrained_cfg": pretrained,
         "cssl_jax": {"format_version": formats.VERSION, "fingerprint": encoder.fingerprint},
     }
@@ -66,10 +69,10 @@ def _config(encoder: Encoder, backbone: Backbone) -> dict[str, Any]:
 def _card(run: Run, chosen: Selection) -> bytes:
     """It may be published, so of a path it gives only the last name."""
     record, given = run.pretrained_record(), run.plan.encoder.init_from
-    revision, licence = record and record["revision"], record and record.get("license")
+    revision, licence = record and record["revision"], hub.license_of(record or {})
     source = given.partition("@")[0] if revision else PurePath(given).name
     header = {"library_name": "timm", "pipeline_tag": "image-feature-extraction"}
-    header |= {"base_model": source if revision else "", "license": licence or ""}
+    header |= {"base_model": source if revision else ""} | licence
     return escaping.render(
         "model_card.md",
         "cssl_jax.export",
@@ -78,10 +81,11 @@ def _card(run: Run, chosen: Selection) -> bytes:
         when=when(chosen.encoder.task),
         source=source,
         revision=revision,
-        licence=licence,
+        licence=licence.get("license_name", licence.get("license")),
         encoder=chosen.encoder,
         record=chosen.encoder.record(),
-        token_scale=chosen.encoder.model.modules["encoder"].token_scale,
+        backbone=chosen.encoder.model.modules["encoder"],
+        is_wrapped=state_dict.is_wrapped(chosen.encoder),
         scores=[] if chosen.is_rejected else [*_scores(run, chosen.encoder.task)],
     )
 

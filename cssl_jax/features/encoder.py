@@ -122,6 +122,8 @@ class Encoder:
             tensors |= state_dicts.to_torch(self.model, ADAPTERS)
         shape = [getattr(module, key, None) for key in formats.UNSEEN_IN_WEIGHTS]
         steps, reading = Preprocessing.of(self.data), Reading.of(self.data)
+        choices = getattr(module, "activation", "gelu"), steps.interpolation
+        shape += [each for each in choices if each not in ("gelu", "bicubic")]
         sizes = np.append(steps.resize, steps.crop).tolist()
         numbers = [sizes, steps.mean, steps.std, reading.bands, reading.range]
         total = hashlib.sha256(json.dumps([shape, [[*map(float, n)] for n in numbers]]).encode())

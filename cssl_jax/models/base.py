@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import flax.linen as nn
@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cssl_jax.data.settings import DataSettings
 from cssl_jax.errors import UserError
 from cssl_jax.fields import Count, Natural, Positive
-from cssl_jax.models.layers import OnnxGraph, Tensors
+from cssl_jax.models.layers import Activation, OnnxGraph, Tensors
+from cssl_jax.system import formats
 
 Keys = dict[str, Any]  # Values for some of the keys `encoder.*`.
 
@@ -41,7 +43,18 @@ class Settings:
     layer_scale: bool = False
     registers: Natural = 0
     norm_epsilon: Positive = 1e-6
+    activation: Literal[Activation, "auto"] = "auto"  # From scratch, GELU, or SiLU if gated.
+    mlp_width: Natural = 0  # 0 for four times the width.
+    gated_mlp: bool = False
+    projection: Natural = 0  # The width of CLIP's, or 0 for none.
+    stage_widths: tuple[Count, ...] = ()  # ConvNeXt's, where they do not double.
     network: str = ""  # Part of its name, where `init_from` holds several.
+
+    @property
+    def applied_activation(self) -> Activation:
+        if self.activation == "auto":
+            return "silu" if self.gated_mlp else "gelu"
+        return self.activation
 
 
 class Backbone(nn.Module):
@@ -58,12 +71,18 @@ class Backbone(nn.Module):
 
     variants: ClassVar[dict[str, tuple]]  # By `encoder.name`: depths, width, heads and patch size.
     architectures: ClassVar[str]  # Matches timm's `architecture` or transformers' `model_type`.
-    required_config: ClassVar[Keys] = {}  # Other values change the features, and no tensor's shape.
+    # Of the fields in its `config.json`, any that is in none of these three must be unset.
+    honoured_fields: ClassVar[dict[str, str]] = {}  # With the key `encoder.*` that each one sets.
+    harmless_fields: ClassVar[str]  # Matches those that the shapes show, or that only a head reads.
+    fixed_fields: ClassVar[dict[str, Any]] = {}  # With the one value that is computed here.
+    usual_normalisation: ClassVar[tuple] = DataSettings.mean, DataSettings.std
     marks: ClassVar[tuple[str, ...]]  # In each library's names, a tensor that occurs once.
     other_names: ClassVar[dict[str, Any]] = {}  # For `re.sub`, in turn. An empty name is dropped.
-    last_layer: ClassVar[str]  # In PyTorch, the classifier. A linear map is exported in its place.
+    last_layer: ClassVar[str]  # In PyTorch, the classifier.
 
     has_attention = has_batch_norm = can_fuse_attention = can_drop_patches = False
+    takes_any_size = False  # Whether a model's own size may leave a part of a patch unread.
+    projection = 0  # The width of a last linear layer that lies in the classifier's place.
     default_last_blocks = 0  # How many of a pretrained model's blocks are trained, or 0 for all.
     token_scale = 1.0  # For `scale_tokens`, so that `timm_config` gives the same features.
 
@@ -75,8 +94,10 @@ class Backbone(nn.Module):
         `joined` puts those of the earlier `joined_blocks` in front of them.
         """
         indices = [*self.joined_blocks] if joined else [-1]
-        outputs = self.forward_intermediates(x, train, indices, **options)
-        return jnp.concatenate([*map(self.pool, outputs)], axis=-1) if pooled else outputs[-1]
+        *earlier, last = self.forward_intermediates(x, train, indices, **options)
+        if not pooled:
+            return last
+        return jnp.concatenate([*map(self.pool, earlier), self.read_out(last)], axis=-1)
 
     def forward_intermediates(self, x: Array, train: bool, indices: Sequence[int]) -> list[Array]:
         """The outputs of the blocks at `indices`, from one pass."""
@@ -86,9 +107,18 @@ class Backbone(nn.Module):
         """Any block's output as one vector for each image."""
         raise NotImplementedError
 
+    def read_out(self, output: Array) -> Array:
+        """The model's own features, from the last block's output. It may have weights."""
+        return self.pool(output)
+
     @property
     def feature_dim(self) -> int:
-        return self.widths[-1]
+        return self.projection or self.widths[-1]
+
+    @property
+    def map_layer(self) -> str:
+        """Where an export has a linear map: in the classifier's place, if that is free."""
+        return formats.WHITENING if self.projection else self.last_layer
 
     @property
     def joined_blocks(self) -> dict[int, int]:
@@ -105,6 +135,11 @@ class Backbone(nn.Module):
         return {name: level for level, name in enumerate(self.blocks, start=1)}
 
     @classmethod
+    def nearest_variant(cls, depths: tuple[int, ...], width: int) -> str:
+        sizes = cls.variants
+        return min(sizes, key=lambda name: (abs(sizes[name][1] - width), sizes[name][0] != depths))
+
+    @classmethod
     def from_settings(cls, settings: Settings, image_size: int) -> Self:
         raise NotImplementedError
 
@@ -114,9 +149,9 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     @classmethod
-    def read_config(cls, config: Mapping[str, Any]) -> Keys:
-        """What timm's or transformers' `config.json` tells, and the shapes do not."""
-        return {}
+    def with_defaults(cls, architecture: str, fields: dict[str, Any]) -> dict[str, Any]:
+        """A config's fields, with what its library takes for the honoured ones that it omits."""
+        return fields
 
     @classmethod
     def rename(cls, tensors: Tensors) -> Tensors:
@@ -129,9 +164,13 @@ class Backbone(nn.Module):
         renamed.pop("", None)
         return renamed
 
-    def fit_weights(self, tensors: Tensors) -> Tensors:
-        """A state dict from any library, under our names and resized for this image size."""
+    def convert(self, tensors: Tensors) -> Tensors:
+        """As `rename`. A family also resizes here, where another library has a way of its own."""
         return self.rename(tensors)
+
+    def resize(self, tensors: Tensors) -> Tensors:
+        """A state dict under our names, for this image size."""
+        return tensors
 
     @staticmethod
     def scale_tokens(tensors: Tensors, scale: float) -> Tensors:
@@ -142,29 +181,43 @@ class Backbone(nn.Module):
         """Adds the operators from images [n, 3, size, size] to those blocks' pooled features."""
         raise NotImplementedError
 
-    def timm_config(self, name: str) -> dict[str, Any]:
-        """The `architecture` and `model_args` from which timm builds the variant `name` as ours."""
+    def timm_config(self) -> dict[str, Any]:
+        """The `architecture` and `model_args` from which timm builds it."""
         raise NotImplementedError
 
     def torch_lines(self) -> list[str]:
         """Python that builds it as `model`, without a classifier. It may use `torch.nn` as `nn`."""
-        raise NotImplementedError
+        return self.timm_lines()
+
+    def timm_lines(self, *more: str) -> list[str]:
+        architecture, arguments = self.timm_config().values()
+        given = [f"{key}={value!r}" for key, value in arguments.items()]
+        listed = ", ".join([repr(architecture), *given, *more, f"num_classes={self.projection}"])
+        return ["import timm", f"model = timm.create_model(\n    {listed},\n)"]
 
     def torch_joining(self) -> list[str]:
         """Python that lists the `joined_blocks`' features as `parts`, from `model` and `x`."""
         raise NotImplementedError
 
     def torch_code(self, inputs: int = 0, outputs: int = 0) -> list[str]:
-        """Whole Python that builds `model`, with any linear map as its last layer."""
+        """Whole Python that builds `model`, with a layer for any linear map."""
         lines = ["from torch import nn", *self.torch_lines()]
         if outputs:
-            lines.append(f"model.{self.last_layer} = nn.Linear({inputs}, {outputs})")
+            lines.append(f"model.{self.map_layer} = nn.Linear({inputs}, {outputs})")
         return lines
 
 
 def count_layers(tensors: Tensors, pattern: str, first: int = 0) -> int:
     """For how many numbers in a row, from `first`, `pattern.format(number)` names a tensor."""
     return next(i for i in itertools.count(first) if pattern.format(i) not in tensors) - first
+
+
+def join_layers(tensors: Tensors, parts: Sequence[str], joined: str) -> None:
+    """Stacks the tensors whose names differ only in `parts`, where one layer here has several."""
+    for first in [name for name in tensors if parts[0] in name]:
+        names = [first.replace(parts[0], part) for part in parts]
+        if len({np.shape(tensors.get(name, 0)) for name in names}) == 1:
+            tensors[first.replace(parts[0], joined)] = np.concatenate([*map(tensors.pop, names)])
 
 
 def require_multiple(what: str, value: int, factor: int, of: str) -> None:
@@ -175,8 +228,13 @@ def require_multiple(what: str, value: int, factor: int, of: str) -> None:
         )
 
 
-def resize_grid(rows: np.ndarray, side: int, antialias: bool = True) -> np.ndarray:
-    """A square grid of vectors at another side, bicubically. Anything else is left alone."""
+def resize_grid(
+    rows: np.ndarray, side: int, antialias: bool = True, offset: float = 0
+) -> np.ndarray:
+    """A square grid of vectors at another side, bicubically. Anything else is left alone.
+
+    Without antialiasing, it is sampled as for a side that is `offset` longer.
+    """
     old = math.isqrt(len(rows))
     if old in (0, side) or rows.ndim != 2 or len(rows) != old**2:
         return rows
@@ -185,7 +243,7 @@ def resize_grid(rows: np.ndarray, side: int, antialias: bool = True) -> np.ndarr
         resized = jax.image.resize(grid, (side, side, rows.shape[1]), "cubic", precision="highest")
         return np.asarray(resized).reshape(side**2, -1)
     # Without antialiasing PyTorch has another kernel, with a = -0.75, and repeats the edges.
-    places = (np.arange(side)[:, None] + 0.5) * old / side - 0.5
+    places = (np.arange(side)[:, None] + 0.5) * old / (side + offset) - 0.5
     taps = np.floor(places).astype(int) + np.arange(-1, 3)
     x = abs(taps - places)
     kernel = np.where(x < 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4))

@@ -5,7 +5,7 @@ They have PyTorch's initial weights and statistics, since LARS depends on the we
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,6 +16,7 @@ from jax import Array
 from cssl_jax.ops import cpu, parallel
 
 Tensors = dict[str, np.ndarray]  # A state dict: weights under PyTorch's names and in its layouts.
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu"]  # By timm's names.
 
 
 def conv(features: int, size: int, name: str, stride: int = 1, padding: int = 0) -> nn.Module:
@@ -51,6 +52,40 @@ def _dot(x: Array, kernel: Array, *_: Any, **rest: Any) -> Array:
 def layer_norm(name: str, epsilon: float) -> Callable[[Array], Array]:
     norm = nn.LayerNorm(epsilon, param_dtype=float, use_fast_variance=False, name=name)
     return lambda x: norm(x).astype(x.dtype)
+
+
+class FeedForward(NamedTuple):
+    """A block's `mlp`: fc2(act(fc1 x)), or if `gated` fc2(act(a) · b) with fc1 x = [a, b]."""
+
+    hidden: int = 0  # 0 for four times the width.
+    activation: Activation = "gelu"
+    gated: bool = False
+
+    def first_width(self, width: int) -> int:
+        return (self.hidden or 4 * width) * (1 + self.gated)
+
+    def __call__(self, x: Array) -> Array:
+        y = transformer_linear(self.first_width(x.shape[-1]), "mlp.fc1")(x)
+        a, b = jnp.split(y, 2, axis=-1) if self.gated else (y, 1)
+        exact = a.astype(jnp.promote_types(a.dtype, jnp.float32))
+        active = _ACTIVATIONS[self.activation](exact).astype(a.dtype)
+        return transformer_linear(x.shape[-1], "mlp.fc2")(active * b)
+
+    def onnx(self, g: "OnnxGraph", x: str, block: str) -> str:
+        y = g.linear(x, f"{block}.mlp.fc1")
+        if not self.gated:
+            return g.linear(g.activation(y, self.activation), f"{block}.mlp.fc2")
+        hidden = g.weights(f"{block}.mlp.fc2")[0].shape[1]
+        a, b = (g("Slice", y, [start], [start + hidden], [-1]) for start in (0, hidden))
+        return g.linear(g("Mul", g.activation(a, self.activation), b), f"{block}.mlp.fc2")
+
+
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x * 0.5**0.5)),  # JAX's takes erfc, which is slower.
+    "gelu_tanh": nn.gelu,
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "silu": nn.silu,
+}
 
 
 def normal(std: float) -> Callable:
@@ -160,9 +195,22 @@ class OnnxGraph:
         x = self("MatMul", x, weight.T)
         return self("Add", x, *bias) if bias else x
 
-    def conv(self, x: str, layer: str, stride: int, padding: int | None = None) -> str:
-        padding = self.weights(layer)[0].shape[-1] // 2 if padding is None else padding
-        return self("Conv", x, *self.weights(layer), strides=[stride] * 2, pads=[padding] * 4)
+    def conv(
+        self, x: str, layer: str, stride: int, padding: int | None = None, groups: int = 1
+    ) -> str:
+        weights = self.weights(layer)
+        pads = [weights[0].shape[-1] // 2 if padding is None else padding] * 4
+        return self("Conv", x, *weights, strides=[stride] * 2, pads=pads, group=groups)
+
+    def activation(self, x: str, name: Activation) -> str:
+        if name == "gelu":
+            one_plus_erf = self("Add", self("Erf", self("Div", x, 2**0.5)), 1.0)
+            return self("Mul", self("Mul", x, one_plus_erf), 0.5)
+        slope: Any = 1.702 if name == "quick_gelu" else 1.0
+        if name == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u.
+            cubic = self("Add", self("Mul", self("Mul", x, x), 0.044715), 1.0)
+            slope = self("Mul", cubic, (8 / math.pi) ** 0.5)
+        return self("Mul", x, self("Sigmoid", self("Mul", x, slope)))
 
     def batch_norm(self, x: str, layer: str) -> str:
         return self("BatchNormalization", x, *self.weights(layer), epsilon=BatchNorm.epsilon)

@@ -1,10 +1,11 @@
 """`encoder.init_from`: a pretrained model's weights, and the keys that it fills in."""
 
 import dataclasses
+import itertools
 import logging
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from cssl_jax.data.dataset import digest
 from cssl_jax.data.settings import DataSettings
 from cssl_jax.errors import UserError, some
-from cssl_jax.models import hub, state_dicts
+from cssl_jax.models import configs, hub, state_dicts
 from cssl_jax.models.base import Backbone
 from cssl_jax.models.layers import Tensors
 from cssl_jax.models.model import Model
-from cssl_jax.models.registry import FAMILIES, EncoderSettings
+from cssl_jax.models.preprocessors import Preprocessor
+from cssl_jax.models.registry import FAMILIES, SIZE_KEYS, EncoderSettings
 from cssl_jax.system import formats
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ def load(
         source = read(name, data.download)
         network = _find_network(source.tensors, encoder.network)
         encoder, data = _complete(encoder, data, network, source.config)
-        model = _fit(encoder.build(data.image_size), network.tensors, is_auto)
+        model = _fit(encoder.build(data.image_size), network.tensors, source.config, is_auto)
         _compare(encoder, data, source.config)
     except UserError as error:
         raise UserError(f"encoder.init_from is {name}. {error}") from error
@@ -67,39 +69,40 @@ def load(
         "sha256": source.sha256,
         "network": network.name,
         "asked": asked,
-        "license": source.license,
+        **source.license,  # type: ignore[typeddict-item]
     }
     return Pretrained(encoder, data, model, record, linear_map(network.tensors))
 
 
 def request_digest(encoder: EncoderSettings, data: DataSettings) -> str:
     """A digest of the keys that a pretrained model can fill in."""
-    return digest(map(repr, [encoder, data.image_size, data.mean, data.std]))
+    asked = [getattr(data, key) for key in (*Preprocessor._fields, "normalisation", "cropping")]
+    return digest(map(repr, [encoder, *asked]))
 
 
 def linear_map(tensors: Tensors) -> Tensors:
     return {name: t for name, t in tensors.items() if name.startswith(f"{formats.WHITENING}.")}
 
 
-def filled_in(data: DataSettings, theirs: hub.ModelConfig | DataSettings) -> DataSettings:
-    """With the size and normalisation of `theirs`, unless the user has chosen others."""
+def filled_in(data: DataSettings, theirs: Preprocessor | DataSettings) -> DataSettings:
+    """With the size and preprocessing of `theirs`, but for what the user has chosen."""
     own = (data.mean, data.std) if data.normalisation == "own" else ((), ())
-    mean, std = tuple(own[0] or theirs.mean), tuple(own[1] or theirs.std)
-    size = data.image_size or theirs.image_size
-    return dataclasses.replace(data, image_size=size, mean=mean, std=std)
+    keys: dict[str, Any] = {"mean": own[0] or theirs.mean, "std": own[1] or theirs.std}
+    if data.cropping == "model" and theirs.fit:
+        keys |= {"fit": theirs.fit, "test_crop": theirs.test_crop}
+    if data.interpolation == "auto":
+        keys["interpolation"] = theirs.interpolation
+    return dataclasses.replace(data, image_size=data.image_size or theirs.image_size, **keys)
 
 
 def _find_network(tensors: Tensors, wanted: str) -> _Network:
     """The network whose name holds `wanted`, or else the one that its authors would score."""
-    found = {
-        name.removesuffix(mark): family
-        for family in FAMILIES
-        for name in tensors
-        for mark in family.marks
-        if f".{name}".endswith(f".{mark}")
-    }
+    found = {}
+    for family, name in itertools.product(FAMILIES, tensors):
+        if marks := [mark for mark in family.marks if f".{name}".endswith(f".{mark}")]:
+            found[name.removesuffix(max(marks, key=len))] = family
     if not found:
-        known = " or ".join(family.__name__ for family in FAMILIES)
+        known = ", ".join(family.__name__ for family in FAMILIES)
         raise UserError(
             f"It holds no {known} in timm's, torchvision's or transformers' names. "
             f"Its tensors are {some(tensors, 3) or 'none: save model.state_dict(), not the model'}."
@@ -129,41 +132,51 @@ def _complete(
     """Fills in open keys from the model's config, else from its tensors, else as is usual."""
     family = network.family
     try:
-        shown, usual, size = family.recognise(family.rename(network.tensors), network.name)
+        tensors = network.tensors if config.is_ours else family.rename(network.tensors)
+        shown, usual, size = family.recognise(tensors, network.name)
     except (IndexError, KeyError, ValueError) as error:
         raise UserError(f"Its tensors do not make a {family.__name__}: {error!r}.") from error
-    theirs = EncoderSettings(**(shown | usual | dict(config.encoder)))
     guesses = []
-    for key, value in usual.items() if encoder.name == "auto" else ():
-        if key not in config.encoder and getattr(encoder, key) == getattr(EncoderSettings, key):
+    for key, value in usual.items():
+        is_set = getattr(encoder, key) != getattr(EncoderSettings, key)
+        if not (is_set or key in config.encoder or (key in SIZE_KEYS and encoder.name != "auto")):
             if not value:
                 raise UserError(f"Its tensors do not tell encoder.{key}. Set that key.")
             guesses.append(f"encoder.{key}={value}")
-    if not config.mean and not (data.mean and data.std):
-        guesses.append("ImageNet's data.mean and data.std")
+    stated = config.data
+    if not stated.mean:
+        mean, std = family.usual_normalisation
+        stated = stated._replace(mean=mean, std=std)
+        # A model of no particular kind may have been trained with the config's.
+        if data.mean and data.std and family.usual_normalisation == Backbone.usual_normalisation:
+            stated = stated._replace(mean=data.mean, std=data.std)
+        elif data.normalisation == "model" or not (data.mean and data.std):
+            guesses.append(f"data.mean={mean}; data.std={std}")
     if guesses:
         log.info("The model does not say, so the usual is taken: %s.", "; ".join(guesses))
 
-    size = config.image_size or size
+    theirs = EncoderSettings(**(shown | usual | dict(config.encoder)))
+    size = own_size = stated.image_size or size
     if not config.is_ours:
         size = size if size <= _LARGEST_SIZE else _USUAL_SIZE
         size = min(size, _CPU_SIZE) if jax.default_backend() == "cpu" else size
-        stride = theirs.patch_size << (len(theirs.depths) - 1) if theirs.patch_size else 1
-        size += -size % stride
-    mean = config.mean or data.mean or DataSettings.mean
-    std = config.std or data.std or DataSettings.std
-    return encoder.completed(theirs), filled_in(data, hub.ModelConfig({}, mean, std, size))
+        if theirs.patch_size and not (size == own_size and family.takes_any_size):
+            size += -size % (theirs.patch_size << (len(theirs.depths) - 1))
+        if (data.image_size or size) != own_size:  # Swin's window then follows the size.
+            theirs = dataclasses.replace(theirs, window=0)
+    return encoder.completed(theirs), filled_in(data, stated._replace(image_size=size))
 
 
-def _fit(backbone: Backbone, tensors: Tensors, is_auto: bool) -> Model:
+def _fit(backbone: Backbone, tensors: Tensors, config: hub.ModelConfig, is_auto: bool) -> Model:
     try:
+        tensors = tensors if config.is_ours else backbone.convert(tensors)
         return state_dicts.load_backbone(backbone, tensors)
     except UserError as error:
         remedy = (
             "To take the model's own architecture, pass --config.encoder.name=auto "
             "--config.data.image_size=0, or use --config=adapt."
         )
-        raise UserError(f"{error}\n{hub.SUPPORTED if is_auto else remedy}") from error
+        raise UserError(f"{error}\n{configs.SUPPORTED if is_auto else remedy}") from error
 
 
 def _compare(encoder: EncoderSettings, data: DataSettings, config: hub.ModelConfig) -> None:
@@ -177,8 +190,8 @@ def _compare(encoder: EncoderSettings, data: DataSettings, config: hub.ModelConf
             if key == "heads":
                 raise UserError(f"encoder.heads must match the pretrained model. Pass {flag}.")
             log.warning("For the features of %s, pass %s.", name, flag)
-    theirs = config.mean, config.std
-    if config.mean and not np.allclose(theirs, (data.mean, data.std), atol=1e-3):
+    theirs = config.data.mean, config.data.std
+    if config.data.mean and not np.allclose(theirs, (data.mean, data.std), atol=1e-3):
         mean, std = (",".join(f"{value:g}" for value in values) for values in theirs)
         flags = f"--config.data.mean={mean} --config.data.std={std}"
         log.warning("%s was trained with another normalisation. To match it, pass %s.", name, flags)

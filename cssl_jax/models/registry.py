@@ -3,13 +3,24 @@
 import dataclasses
 from typing import Any, Literal, Self
 
-from cssl_jax.models import resnet, swin, vit
+from cssl_jax.models import clip, convnext, dinov3, resnet, siglip, swin, vit
 from cssl_jax.models.base import Backbone, Settings
 
 # Of two families whose `marks` a model has, it belongs to the later one.
-FAMILIES: tuple[type[Backbone], ...] = (resnet.ResNet, vit.ViT, swin.Swin)
+FAMILIES: tuple[type[Backbone], ...] = (
+    resnet.ResNet,
+    vit.ViT,
+    swin.Swin,
+    clip.CLIP,
+    siglip.SigLIP,
+    dinov3.DINOv3,
+    convnext.ConvNeXt,
+)
 BY_NAME = {name: family for family in FAMILIES for name in family.variants}
 SIZE_KEYS = ("depths", "width", "heads", "patch_size")
+# A name says nothing of these, so a pretrained model fills them in under any name.
+_UNNAMED = {"norm_epsilon", "small_stem_padding", "activation", "layer_scale", "registers"}
+_UNNAMED |= {"mlp_width", "gated_mlp", "projection", "stage_widths"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +50,8 @@ class EncoderSettings(Settings):
         pooling = theirs.pooling if self.pooling == "auto" else self.pooling
         usual = vars(EncoderSettings())
         own = {key: value for key, value in vars(self).items() if value != usual[key]}
-        if self.name != "auto":  # The weights were trained with these, and do not show them.
-            unseen = {"norm_epsilon", "small_stem_padding"} - own.keys() if self.init_from else ()
-            return dataclasses.replace(
-                self, pooling=pooling, **{k: vars(theirs)[k] for k in unseen}
-            )
+        if self.name != "auto":
+            taken = {key: vars(theirs)[key] for key in _UNNAMED - own.keys() if self.init_from}
+            return dataclasses.replace(self, pooling=pooling, **taken)
         own.update(name=theirs.name, stem=theirs.stem, pooling=pooling, init_from=self.init_from)
         return dataclasses.replace(theirs, **own)

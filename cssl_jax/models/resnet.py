@@ -16,6 +16,11 @@ _BASIC = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
 _BOTTLENECK = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3), "resnet152": (3, 8, 36, 3)}
 
 
+def _name(depths: tuple[int, ...], bottleneck: bool) -> str:
+    named = _BOTTLENECK if bottleneck else _BASIC
+    return max(named, key=lambda name: named[name] == depths)
+
+
 class Block(nn.Module):
     width: int
     stride: int
@@ -50,11 +55,9 @@ class ResNet(Backbone):
 
     variants: ClassVar = {name: (each, 64, 0, 0) for name, each in (_BASIC | _BOTTLENECK).items()}
     architectures = r"resnet\d*"
-    required_config: ClassVar = {
-        "hidden_act": "relu",
-        "downsample_in_first_stage": False,
-        "downsample_in_bottleneck": False,
-    }
+    harmless_fields = "layers|channels|zero_init_last|depths|embedding_size|hidden_sizes|layer_type"
+    fixed_fields: ClassVar = {"hidden_act": "relu", "act_layer": "relu", "global_pool": "avg"}
+    fixed_fields |= {"output_stride": 32, "cardinality": 1, "base_width": 64, "stem_width": 64}
     # torchvision's names, those of `nn.Sequential(*resnet.children())`, and transformers'.
     marks = ("layer1.0.conv1.weight", "4.0.conv1.weight", "embedder.embedder.convolution.weight")
     other_names: ClassVar = {
@@ -116,8 +119,7 @@ class ResNet(Backbone):
     def recognise(cls, tensors: Tensors, network: str) -> tuple[Keys, Keys, int]:
         stages = range(1, count_layers(tensors, "layer{}.0.conv1.weight", first=1) + 1)
         depths = tuple(count_layers(tensors, f"layer{i}.{{}}.conv1.weight") for i in stages)
-        named = _BOTTLENECK if "layer1.0.conv3.weight" in tensors else _BASIC
-        name = max(named, key=lambda name: named[name] == depths)
+        name = _name(depths, bottleneck="layer1.0.conv3.weight" in tensors)
         width, _, size, _ = tensors["conv1.weight"].shape
         keys = {"name": name, "depths": depths, "width": width}
         if size == 3:
@@ -139,12 +141,13 @@ class ResNet(Backbone):
             maps.append(x := g("Relu", g("Add", x, y)))
         return [g("Flatten", g("GlobalAveragePool", maps[i])) for i in indices]
 
-    def timm_config(self, name: str) -> dict[str, Any]:
+    def timm_config(self) -> dict[str, Any]:
         if self.small_stem or self.width != 64 or len(self.depths) != 4:
             raise UserError(
                 "timm builds a ResNet from a config only with the standard stem, a width of 64 and "
                 "four stages. Leave out --format, and give --out=FILE.onnx or FILE.safetensors."
             )
+        name = _name(self.depths, self.bottleneck)
         return {"architecture": name, "model_args": {"layers": list(self.depths)}}
 
     def torch_joining(self) -> list[str]:

@@ -89,10 +89,11 @@ def _weights(model: Model, part: str) -> dict[str, tuple]:
 
 
 def load_backbone(backbone: Backbone, tensors: Tensors) -> Model:
-    """A model with these weights in its `encoder`. Apart from the image size, they must fit."""
+    """A model whose `encoder` has these weights, under our names and for any image size."""
     model = _shapes(backbone, jax.dtypes.canonicalize_dtype(float))
-    own = {name: tensor for name, tensor in tensors.items() if not _NOT_BACKBONE.fullmatch(name)}
-    return from_torch(model, "encoder", backbone.fit_weights(own))
+    needed = _weights(model, "encoder")
+    own = {n: t for n, t in tensors.items() if n in needed or not _NOT_BACKBONE.fullmatch(n)}
+    return from_torch(model, "encoder", backbone.resize(own))
 
 
 @functools.lru_cache(maxsize=4)

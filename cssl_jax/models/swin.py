@@ -9,7 +9,7 @@ from jax import Array
 
 from cssl_jax.models.base import Keys, Settings, count_layers, require_multiple, resize_grid
 from cssl_jax.models.layers import OnnxGraph, Tensors, layer_norm, transformer_linear
-from cssl_jax.models.transformer import Block, BlockShape, Layout, Replaced, Transformer
+from cssl_jax.models.transformer import Block, BlockShape, Layout, Replaced, Transformer, onnx_block
 
 EPSILON = 1e-5
 _BIASES = "attn.relative_position_bias_table"
@@ -23,6 +23,9 @@ class Swin(Transformer):
 
     variants: ClassVar = {"swin_tiny": ((2, 2, 6, 2), 96, 3, 4)}
     architectures = r"swin_[a-z]+_patch.*"
+    honoured_fields: ClassVar = {"window_size": "window"}
+    harmless_fields = "patch_size|embed_dim|depths|num_heads"
+    fixed_fields: ClassVar = {"global_pool": "avg", "mlp_ratio": 4, "qkv_bias": True}
     marks = (f"layers.0.blocks.0.{_BIASES}",)
     other_names: ClassVar = {r".*\.(relative_position_index|attn_mask)$": ""}  # Constants.
     last_layer = "head.fc"
@@ -92,8 +95,12 @@ class Swin(Transformer):
         keys = {"name": "swin_tiny", "depths": depths, "width": width, "patch_size": patch}
         return keys | {"heads": tensors[cls.marks[0]].shape[1]}, {}, 224
 
-    def fit_weights(self, tensors: Tensors) -> Tensors:
-        tensors = self.rename(tensors)
+    @classmethod
+    def with_defaults(cls, architecture: str, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"window_size": 12 if "window12" in architecture else 7} | fields
+
+    def resize(self, tensors: Tensors) -> Tensors:
+        tensors = dict(tensors)
         for block, shape in self.blocks.items():
             if (name := f"{block}.{_BIASES}") in tensors:
                 tensors[name] = resize_grid(tensors[name], 2 * shape.layout.window - 1)
@@ -109,14 +116,14 @@ class Swin(Transformer):
                 x = g("Gather", x, order.ravel(), axis=1)
                 x = g("Reshape", x, [0, grid**2, 2 * shape.width])
                 x = g.linear(g.layer_norm(x, f"{merging}.norm", EPSILON), f"{merging}.reduction")
-            outputs.append(x := self.onnx_block(g, x, name, EPSILON))
+            outputs.append(x := onnx_block(g, x, name, Block(shape, EPSILON, parent=None)))
         outputs[-1] = g.layer_norm(x, "norm", EPSILON)
         return [g("ReduceMean", outputs[i], axes=[1], keepdims=0) for i in indices]
 
-    def timm_config(self, name: str) -> dict[str, Any]:
+    def timm_config(self) -> dict[str, Any]:
         heads = [self.heads << stage for stage in range(len(self.depths))]
         stages = {"depths": list(self.depths), "num_heads": heads, "window_size": self.window}
-        architecture = f"{name}_patch4_window7_224"
+        architecture = "swin_tiny_patch4_window7_224"
         return {"architecture": architecture, "model_args": self.timm_sizes | stages}
 
     def torch_joining(self) -> list[str]:
@@ -125,9 +132,6 @@ class Swin(Transformer):
             f"maps = model.forward_intermediates(x, {count}, norm=True, intermediates_only=True)",
             "parts = [each.mean((2, 3)) for each in maps]",
         ]
-
-    def torch_lines(self) -> list[str]:
-        return self.timm_lines("SwinTransformer")
 
 
 class Merging(nn.Module):

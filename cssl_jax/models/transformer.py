@@ -15,7 +15,14 @@ import numpy as np
 from jax import Array
 
 from cssl_jax.models.base import Backbone, require_multiple
-from cssl_jax.models.layers import OnnxGraph, layer_norm, normal, transformer_linear, uniform
+from cssl_jax.models.layers import (
+    FeedForward,
+    OnnxGraph,
+    layer_norm,
+    normal,
+    transformer_linear,
+    uniform,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +57,10 @@ class Layout:
         x = x.reshape(*lead, count, count, self.window, self.window, -1).swapaxes(-4, -3)
         x = jnp.roll(x.reshape(*lead, self.grid, self.grid, -1), self.shift, (-3, -2))
         return x.reshape(*lead, self.grid**2, -1)
+
+    def rotation(self, size: int) -> np.ndarray | None:
+        """Any rotary positions for heads of `size`: factors [token, size] of x and of x rolled."""
+        return None
 
     def distances(self) -> np.ndarray:
         """[query, key], in pixels. The pairs that a shift has wrapped round are `forbidden`."""
@@ -96,9 +107,12 @@ class Attention(nn.Module):
         adapters = self.variables.get("adapters")
         suits_cudnn = qkv.dtype == jnp.bfloat16 and qkv.shape[-1] in range(8, 129, 8)
         if self.fused and suits_cudnn and not (adapters or self._records):
-            y = _fused(*jnp.unstack(qkv.reshape(-1, *qkv.shape[-4:]), axis=-3))
+            q, k, v = jnp.unstack(qkv.reshape(-1, *qkv.shape[-4:]), axis=-3)
+            q, k = (self._rotated(each.swapaxes(1, 2)).swapaxes(1, 2) for each in (q, k))
+            y = _fused(q, k, v)
         else:  # [..., head, token, d]: on a CPU one transposition beats an einsum's several.
             q, k, v = jnp.moveaxis(qkv, (-3, -4), (0, -2))
+            q, k = self._rotated(q), self._rotated(k)
             q = q[..., :1, :] if class_token_only and not self._records else q
             y = (self._weights(q, k).astype(v.dtype) @ v).swapaxes(-2, -3)
         y = y.reshape(*x.shape[:-2], -1, width)[..., : 1 if class_token_only else None, :]
@@ -109,6 +123,11 @@ class Attention(nn.Module):
     @property
     def _records(self) -> bool:
         return self.is_mutable_collection("attention") and not self.is_initializing()
+
+    def _rotated(self, x: Array) -> Array:
+        if (factors := self.layout.rotation(x.shape[-1])) is None:
+            return x
+        return (x * factors[0] + jnp.roll(x, x.shape[-1] // 2, -1) * factors[1]).astype(x.dtype)
 
     def _weights(self, q: Array, k: Array) -> Array:
         products = (q * q.shape[-1] ** -0.5) @ k.mT
@@ -167,29 +186,22 @@ class Block(nn.Module):
 
     shape: BlockShape
     epsilon: float
-    layer_scale: bool = False  # A learned factor for each channel of a branch, as in DINOv2.
+    mlp: FeedForward = FeedForward()
+    layer_scales: tuple[str, ...] = ()  # The names of a factor for each branch and channel, if any.
     class_token_only: bool = False  # Whether no other token's output is wanted.
 
     @nn.compact
     def __call__(self, x: Array, kept: Array | None = None) -> Array:
-        width, attention = self.shape.width, Attention(*self.shape[1:], name="attn")
+        attention = Attention(*self.shape[1:], name="attn")
         first, second = (1, 1) if kept is None else kept[:, :, None, None].astype(x.dtype)
         y = attention(layer_norm("norm1", self.epsilon)(x), self.class_token_only)
-        x = x[..., : y.shape[-2], :] + first * self._scaled(y, "ls1")
-        y = transformer_linear(4 * width, "mlp.fc1")(layer_norm("norm2", self.epsilon)(x))
-        y = transformer_linear(width, "mlp.fc2")(_gelu(y))
-        return x + second * self._scaled(y, "ls2")
+        x = x[..., : y.shape[-2], :] + first * self._scaled(y, 0)
+        return x + second * self._scaled(self.mlp(layer_norm("norm2", self.epsilon)(x)), 1)
 
-    def _scaled(self, y: Array, name: str) -> Array:
-        if not self.layer_scale:
+    def _scaled(self, y: Array, branch: int) -> Array:
+        if not self.layer_scales:
             return y
-        return y * self.param(f"{name}.gamma", nn.initializers.ones, y.shape[-1], float)
-
-
-def _gelu(x: Array) -> Array:
-    """By erf, as in PyTorch. JAX's takes erfc, which is slower on a CPU."""
-    exact = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return (exact / 2 * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)
+        return y * self.param(self.layer_scales[branch], nn.initializers.ones, y.shape[-1], float)
 
 
 class PatchEmbedding(nn.Module):
@@ -197,19 +209,21 @@ class PatchEmbedding(nn.Module):
 
     size: int
     width: int
+    has_bias: bool = True
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        init = uniform(3 * self.size**2)
-        kernel = self.param("kernel", init, (self.size, self.size, 3, self.width))
-        bias = self.param("bias", init, (self.width,))
+        init = uniform(images.shape[-1] * self.size**2)
+        kernel = self.param("kernel", init, (self.size, self.size, images.shape[-1], self.width))
+        bias = self.param("bias", init, (self.width,)) if self.has_bias else 0
         return patchify(images, self.size) @ kernel.reshape(-1, self.width) + bias
 
 
 def patchify(images: Array, size: int) -> Array:
     """[..., side, side, channel] as [..., patch, size × size × channel], both row by row."""
     lead, grid = images.shape[:-3], images.shape[-2] // size
-    patches = images.reshape(*lead, grid, size, grid, size, -1).swapaxes(-4, -3)
+    whole = images[..., : grid * size, : grid * size, :]
+    patches = whole.reshape(*lead, grid, size, grid, size, -1).swapaxes(-4, -3)
     return patches.reshape(*lead, grid**2, -1)
 
 
@@ -236,7 +250,7 @@ class Transformer(Backbone):
     _: dataclasses.KW_ONLY
     query_stride: int = 1
 
-    has_attention = True
+    has_attention = has_patch_bias = True
 
     def __post_init__(self) -> None:
         require_multiple("encoder.width", self.width, self.heads, "encoder.heads")
@@ -257,7 +271,7 @@ class Transformer(Backbone):
 
     @property
     def levels(self) -> dict[str, int]:
-        return super().levels | {"norm": len(self.blocks) + 1}
+        return super().levels | dict.fromkeys(("norm", "attn_pool", "head"), len(self.blocks) + 1)
 
     @property
     def default_last_blocks(self) -> int:  # type: ignore[override]
@@ -265,7 +279,8 @@ class Transformer(Backbone):
 
     @nn.nowrap
     def embed_patches(self, x: Array) -> Array:
-        return PatchEmbedding(self.patch_size, self.width, name="patch_embed.proj")(x)
+        sizes = self.patch_size, self.width, self.has_patch_bias
+        return PatchEmbedding(*sizes, name="patch_embed.proj")(x)
 
     @nn.nowrap
     def drop_paths(self, keys: Array, rate: float) -> Array:
@@ -278,26 +293,20 @@ class Transformer(Backbone):
     def timm_sizes(self) -> dict[str, Any]:
         return {"img_size": self.image_size, "patch_size": self.patch_size, "embed_dim": self.width}
 
-    def timm_lines(self, timm_class: str, *more: str) -> list[str]:
-        """`torch_lines` for a class of timm's that takes the arguments of `timm_config`."""
-        given = [f"{key}={value!r}" for key, value in self.timm_config("")["model_args"].items()]
-        call = f"model = {timm_class}(\n    {', '.join([*given, *more])}, num_classes=0,\n)"
-        return [f"from timm.models import {timm_class}", call]
-
     def onnx_patches(self, g: OnnxGraph, x: str) -> str:
         x = g.conv(x, "patch_embed.proj", self.patch_size, padding=0)
         return g("Transpose", g("Reshape", x, [0, self.width, -1]), perm=[0, 2, 1])
 
-    def onnx_block(self, g: OnnxGraph, x: str, name: str, epsilon: float) -> str:
-        def scaled(y: str, layer: str) -> str:
-            gamma = g.tensors.get(f"{name}.{layer}.gamma")
-            return y if gamma is None else g("Mul", y, gamma)
 
-        y = g.layer_norm(x, f"{name}.norm1", epsilon)
-        x = g("Add", x, scaled(_onnx_attention(g, y, f"{name}.attn", self.blocks[name]), "ls1"))
-        y = g.linear(g.layer_norm(x, f"{name}.norm2", epsilon), f"{name}.mlp.fc1")
-        y = g("Mul", g("Mul", y, g("Add", g("Erf", g("Div", y, 2**0.5)), 1.0)), 0.5)
-        return g("Add", x, scaled(g.linear(y, f"{name}.mlp.fc2"), "ls2"))
+def onnx_block(g: OnnxGraph, x: str, name: str, block: Block) -> str:
+    def scaled(y: str, branch: int) -> str:
+        names = block.layer_scales
+        return g("Mul", y, g.tensors[f"{name}.{names[branch]}"]) if names else y
+
+    y = g.layer_norm(x, f"{name}.norm1", block.epsilon)
+    x = g("Add", x, scaled(_onnx_attention(g, y, f"{name}.attn", block.shape), 0))
+    y = block.mlp.onnx(g, g.layer_norm(x, f"{name}.norm2", block.epsilon), name)
+    return g("Add", x, scaled(y, 1))
 
 
 def _onnx_attention(g: OnnxGraph, x: str, name: str, shape: BlockShape) -> str:
@@ -305,12 +314,18 @@ def _onnx_attention(g: OnnxGraph, x: str, name: str, shape: BlockShape) -> str:
     if layout.window:  # Shifting and splitting only put the tokens in another order.
         order = np.ravel(layout.split(jnp.arange(layout.grid**2)[:, None]))
         x = g("Gather", x, order, axis=1)
-    x = g("Reshape", g.linear(x, f"{name}.qkv"), [0, -1, layout.keys, 3, heads, width // heads])
-    q, k, v = (
-        g("Transpose", g("Gather", x, i, axis=3), perm=[0, 1, 3, *last])
-        for i, last in enumerate([(2, 4), (4, 2), (2, 4)])
-    )
-    logits = g("MatMul", g("Mul", q, (width // heads) ** -0.5), k)  # [n, window, head, query, key]
+    size = width // heads
+    x = g("Reshape", g.linear(x, f"{name}.qkv"), [0, -1, layout.keys, 3, heads, size])
+    q, k, v = (g("Transpose", g("Gather", x, i, axis=3), perm=[0, 1, 3, 2, 4]) for i in range(3))
+
+    def rotated(x: str) -> str:
+        if (factors := layout.rotation(size)) is None:
+            return x
+        rolled = g("Gather", x, np.roll(np.arange(size), size // 2), axis=-1)
+        return g("Add", g("Mul", x, factors[0]), g("Mul", rolled, factors[1]))
+
+    q, k = g("Mul", rotated(q), size**-0.5), g("Transpose", rotated(k), perm=[0, 1, 2, 4, 3])
+    logits = g("MatMul", q, k)  # [n, window, head, query, key]
     if layout.window:
         table = g.tensors[f"{name}.relative_position_bias_table"]
         logits = g("Add", logits, np.moveaxis(table[layout.relative_positions()], -1, 0))

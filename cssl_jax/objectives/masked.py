@@ -79,7 +79,7 @@ class SimMIM(Masked):
 
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         pixels = 3 * encoder.stride**2
-        return {"mask": MaskToken(encoder.width), "decoder": MLP((encoder.feature_dim, pixels))}
+        return {"mask": MaskToken(encoder.width), "decoder": MLP((encoder.widths[-1], pixels))}
 
     def restore(self, model: Model, views: Array, hidden: Array) -> Forward:
         encoder = model.modules["encoder"]
@@ -114,7 +114,7 @@ class MAE(Masked):
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not encoder.can_drop_patches:
-            return "it drops patches, so encoder.name or .init_from must be a ViT"
+            return "it drops patches, so encoder.name or .init_from must be a plain ViT or CLIP"
         if encoder.registers:
             return "its decoder has no place for registers, so choose a model without them"
         if self.decoder_width % self.decoder_heads:

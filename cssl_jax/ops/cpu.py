@@ -37,6 +37,42 @@ def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **
     return convolve(x, kernel, strides[0], padding[0][0])
 
 
+def depthwise(x: Array, kernel: Array, *arguments: Any, **rest: Any) -> Array:
+    """As in `jax.lax`, for `nn.Conv` with a group for each channel, stride 1 and `SAME` padding."""
+    if jax.default_backend() != "cpu":
+        return jax.lax.conv_general_dilated(x, kernel, *arguments, **rest)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    return _by_shifts(x.astype(wide), kernel.astype(wide)).astype(x.dtype)
+
+
+def _padded(x: Array, kernel: Array) -> Array:
+    return jnp.pad(x, [(0, 0), *[(len(kernel) // 2,) * 2] * 2, (0, 0)])
+
+
+@jax.custom_vjp
+def _by_shifts(x: Array, kernel: Array) -> Array:
+    """A sum of shifted maps, which fuses into one loop. XLA's grouped one is 15 times slower."""
+    padded, (rows, columns) = jax.lax.optimization_barrier(_padded(x, kernel)), x.shape[1:3]
+    cells = np.ndindex(kernel.shape[:2])
+    terms = [padded[:, i : i + rows, j : j + columns] * kernel[i, j] for i, j in cells]
+    return jax.lax.optimization_barrier(sum(terms[1:], terms[0]))
+
+
+def _by_shifts_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    padded = _padded(x, kernel)
+
+    def of_cell(cell: Array) -> Array:
+        i, j = jnp.divmod(cell, len(kernel))
+        return jnp.sum(jax.lax.dynamic_slice(padded, (0, i, j, 0), x.shape) * dy, (0, 1, 2))
+
+    dkernel = jax.lax.map(of_cell, jnp.arange(len(kernel) ** 2))
+    return _by_shifts(dy, kernel[::-1, ::-1]), dkernel.reshape(kernel.shape)
+
+
+_by_shifts.defvjp(lambda *given: (_by_shifts(*given), given), _by_shifts_backward)
+
+
 def _suits_products(x: Array, kernel: Array, stride: int) -> bool:
     """On a map smaller than the kernel, XLA's convolution is up to a hundred times slower."""
     images, side, _, inputs = x.shape

@@ -49,6 +49,7 @@ def view(files: SharedFolder) -> SharedFolder:
     new = _from_format_1(files, record) if version == 1 else {}
     config, kept = record["config"], ["train.whiten_from", "scenario.grows"]
     config["train"]["whiten_from"] = "last_block"
+    config["data"].update(cropping="own", interpolation="bicubic")
     is_adapting = config["train"].get("protect_start") and config["scenario"]["kind"] != "stream"
     if is_adapting:  # `adapt` has other defaults now.
         kept += ["objective.temperature"]

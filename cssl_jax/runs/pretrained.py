@@ -67,4 +67,5 @@ def _read(name: str, download: bool) -> hub.Checkpoint:
         return own
     run = Run.open(runs[-1] if formats.SET_ASIDE in path.parts else runs[0])
     keys, steps = vars(run.plan.encoder.with_sizes()), Preprocessing.of(run.plan.data).as_stored()
+    own = own._replace(license=hub.license_of(run.pretrained_record() or {}))
     return own._replace(tensors=run.with_weights(own.tensors), config=hub.own_config(keys, steps))

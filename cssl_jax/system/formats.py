@@ -31,7 +31,9 @@ STATE, POSITION = "state", "position/metadata"
 POSITION_KEYS = ("task", "run_step", "ended")
 HISTORY_KEYS = ("verdicts", "changes", "skipped", "rollbacks", "waiting", "passed_over", "declined")
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
-READING_KEYS = ("bands", "pixel_range")  # Likewise, where a run has them.
+INTERPOLATION = "interpolation"  # Beside those, unless it is bicubic.
+LICENSE_KEYS = ("license", "license_name", "license_link")  # As in a model's card.
+READING_KEYS = ("bands", "pixel_range")  # Beside the preprocessing, where a run has them.
 # The fields of an encoder's module that change its features. A fingerprint has them in this order.
 UNSEEN_IN_WEIGHTS = ("heads", "mean_pooling", "epsilon", "small_stem_padding", "window")
 
@@ -80,7 +82,9 @@ class StartRecord(TypedDict):
     sha256: str
     network: str  # Its place in a file that wraps it.
     asked: str  # A digest of the keys as they were before the model filled them in.
-    license: NotRequired[str]  # As its model card states it, or empty.
+    license: NotRequired[str]  # These are as its model card states them.
+    license_name: NotRequired[str]
+    license_link: NotRequired[str]
 
 
 class Comparison(TypedDict):

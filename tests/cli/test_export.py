@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import published
 import pytest
 import safetensors
 import tiny
@@ -26,6 +27,8 @@ from cssl_jax.runs.run import Run
 AWKWARD = 'it\'s "a"\\n\n{file} é.safetensors'
 VIEW = {"data.image_size": 16, "data.test_crop": 0.85, "data.mean": "0.3,0.5,0.6"}
 STANDARD, BOTTLENECK = {"encoder.stem": "standard"}, {"encoder.name": "resnet50"}
+SIZES = {"encoder.depths": 3, "encoder.width": 16, "encoder.heads": 2, "encoder.patch_size": 4}
+NEWER = ("swiglu", "clip", "siglip", "dinov3", "dinov3_gated", "convnext")
 ENCODERS = {
     "resnet18": STANDARD | {"encoder.depths": "2,2,2,2", "encoder.width": 64},
     "small_stem": {"encoder.depths": "1,2,1,1", "encoder.width": 64},
@@ -41,6 +44,16 @@ ENCODERS = {
     "vit_mean_fixed": tiny.VIT | {"encoder.pooling": "mean", "encoder.positions": "fixed"},
     "dinov2": tiny.VIT
     | {"encoder.layer_scale": True, "encoder.registers": 2, "encoder.norm_epsilon": 0.01},
+    "swiglu": tiny.VIT | {"encoder.gated_mlp": True, "encoder.mlp_width": 10},
+    "clip": {"encoder.name": "clip_base", "encoder.projection": 5, **SIZES}
+    | {"encoder.width": 160, "encoder.activation": "quick_gelu", "data.interpolation": "bilinear"},
+    "siglip": {"encoder.name": "siglip_base", "encoder.activation": "gelu_tanh", **SIZES}
+    | {"encoder.width": 96, "encoder.patch_size": 5, "encoder.mlp_width": 10},
+    "dinov3": {"encoder.name": "dinov3_small", "encoder.registers": 2, **SIZES},
+    "dinov3_gated": {"encoder.name": "dinov3_small", "encoder.gated_mlp": True, **SIZES}
+    | {"encoder.pooling": "mean", "encoder.mlp_width": 10},
+    "convnext": {"encoder.name": "convnext_tiny", "encoder.depths": "1,1,2,1"}
+    | {"encoder.stage_widths": "4,6,6,8", "data.image_size": 70},
     "swin_shifted": tiny.SWIN | {"encoder.depths": "2,3,2"},
     "swin_wide_window": tiny.SWIN | {"encoder.depths": "2,2,2", "encoder.window": 4},
     "swin_whole_grid": tiny.SWIN | {"encoder.depths": "2", "encoder.window": 0},
@@ -172,7 +185,7 @@ OTHERS = ("narrow_bottlenecks", "vit_mean_fixed", "swin_shifted", "swin_whole_gr
 
 
 @pytest.mark.parametrize(
-    "name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in OTHERS)]
+    "name", [*QUICK, *NEWER, *(pytest.param(n, marks=pytest.mark.slow) for n in OTHERS)]
 )
 def test_onnxruntime_gives_the_same_features_at_any_batch_size(name, photos, tmp_path):
     import onnx
@@ -217,6 +230,11 @@ def test_every_export_has_the_fingerprint_of_the_features(photos, tmp_path):
         ("dinov2", 1),
         ("vit_mean_fixed", 0),
         ("swin_shifted", 1),
+        ("swiglu", 0),
+        ("clip", 0),
+        ("siglip", 1),
+        ("dinov3", 0),
+        ("convnext", 1),
     ],
 )
 def test_timm_and_transformers_load_a_folder_that_has_moved(
@@ -234,22 +252,27 @@ def test_timm_and_transformers_load_a_folder_that_has_moved(
     card = (folder / "README.md").read_text()
     exec(card.partition("```python")[2].partition("```")[0], defined := {})
     views = torch.stack([defined["preprocess"](Image.open(file)) for file in files])
-    kind = transformers.AutoModelForImageClassification if task else transformers.AutoModel
+    has_head = task or name == "clip"
+    kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
     with torch.no_grad():
         assert_close(defined["model"](views), run, files, task)
         output = kind.from_pretrained(folder)(views)
-    assert_close(output.logits if task else output.pooler_output, run, files, task)
+    assert_close(output.logits if has_head else output.pooler_output, run, files, task)
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["dinov2", "resnet18", "vit_mean_fixed", "swin_shifted"])
-def test_a_folder_whose_map_reads_several_blocks_loads_through_its_hubconf(
-    name, photos, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("name", "joined"),
+    [(name, True) for name in ("dinov2", "resnet18", "vit_mean_fixed", "swin_shifted", *NEWER)]
+    + [("clip", False)],
+)
+def test_a_folder_whose_map_is_no_head_of_timms_loads_through_its_hubconf(
+    name, joined, photos, tmp_path, monkeypatch
 ):
     import timm
     import torch
 
-    run = with_a_map(tmp_path / "run", photos, name, joined=True)
+    run = with_a_map(tmp_path / "run", photos, name, joined)
     export(run, tmp_path / "first", None, "huggingface")
     folder = (tmp_path / "first").rename(tmp_path / "THIS_FOLDER")
     monkeypatch.chdir(tmp_path)
@@ -303,6 +326,26 @@ def test_the_documented_onnx_lines_give_the_features_of_embed(
         shutil.copy(file, "query.jpg")
         exec(lines.partition("```")[0], defined := {})
         np.testing.assert_allclose(defined["features"][0], expected, atol=1e-4, err_msg=file.name)
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_a_folder_tells_all_that_its_features_depend_on(name, photos, tmp_path):
+    run = with_a_map(tmp_path / "run", photos, name, joined=True)
+    export(run, tmp_path / "folder", None, "huggingface")
+    (loaded, model), exported = published.load(tmp_path / "folder"), Run.open(run).encoder(1)
+    assert model.modules == exported.model.only("encoder").modules
+    assert Preprocessing.of(loaded.data) == Preprocessing.of(exported.data)
+    np.testing.assert_allclose(tiny.flat(model), tiny.flat(exported.model), 1e-6)
+    np.testing.assert_equal(LinearMap.from_tensors(loaded.linear_map), exported.linear_map)
+
+
+def test_the_activation_is_part_of_the_fingerprint(photos, tmp_path):
+    found = set()
+    for name in "auto", "gelu", "quick_gelu":
+        changes = tiny.VIT | {"encoder.activation": name}
+        run, _ = write_run(tmp_path / name, photos, changes, stored=(0,))
+        found.add(load_encoder(run, 0).fingerprint)
+    assert len(found) == 2
 
 
 def test_a_folder_starts_another_run_and_passes_its_licence_on(photos, tmp_path):

@@ -149,8 +149,9 @@ def test_the_fingerprint_follows_the_preprocessing_and_never_changes(here):
     encoder = run.encoder(1)
     assert encoder.fingerprint == "723f4a4eb31f444970e9ca1a600c0ee9"
     changes = [{"test_crop": 0.5}, {"std": (1, 1, 1)}, {"bands": (3, 2, 1)}]
+    changes.append({"interpolation": "bilinear"})
     others = {encoder.with_data(**each).fingerprint for each in changes}
-    assert len(others - {encoder.fingerprint}) == 3
+    assert len(others - {encoder.fingerprint}) == 4
 
 
 def test_a_file_of_the_first_release_is_tested_on_its_images(here, command, refused):

@@ -1,107 +1,25 @@
-"""Models as other libraries publish them, loaded by their path or name alone."""
+"""Files of weights without a config, as trainers and authors write them."""
 
 import argparse
-import json
 import logging
 import os
 import pickle
-import shutil
+import re
 import zipfile
-from unittest import mock
 
-import huggingface_hub
-import jax
 import numpy as np
 import pytest
-import tiny
-from huggingface_hub import errors
+from published import assert_same_features, load, random_weights, shaken, small_resnet
 from safetensors.numpy import save_file
 
-from cssl_jax.data.settings import DataSettings
 from cssl_jax.errors import UserError
-from cssl_jax.features.transform import Transform
-from cssl_jax.models import pretrained, state_dicts
-from cssl_jax.models.model import Model
+from cssl_jax.models import state_dicts
 from cssl_jax.models.registry import EncoderSettings
-
-
-def load(source, size=0, **keys):
-    """As `adapt` loads it, with all that the model can fill in left open."""
-    encoder = EncoderSettings("auto", str(source), pooling="auto", **keys)
-    data = DataSettings(image_size=size, mean=(), std=())
-    loaded = pretrained.load(encoder, data)
-    return loaded, loaded.model
 
 
 @pytest.fixture
 def weights():
-    return random_weights(EncoderSettings(depths=(1,), width=6, stem="small"), 8)
-
-
-def random_weights(encoder, size):
-    return state_dicts.to_torch(Model().add("encoder", encoder.build(size), jax.random.key(1)))
-
-
-@pytest.fixture
-def hub(weights, tmp_path, monkeypatch):
-    """The files of any repository, in two shards."""
-    (folder := tmp_path / "snapshots/0123456789").mkdir(parents=True)
-    shards = {name: f"part{i % 2}.safetensors" for i, name in enumerate(weights)}
-    for shard in set(shards.values()):
-        save_file({name: weights[name] for name in shards if shards[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-
-    def download(name, filename, **options):
-        if not (folder / filename).exists():
-            raise errors.LocalEntryNotFoundError("No connection.")
-        return str(folder / filename)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return folder
-
-
-def test_shards_in_a_folder_or_on_the_hub(hub, weights):
-    for source in hub, "owner/model", "owner/model@v2":
-        completed, model = load(source)
-        np.testing.assert_equal(state_dicts.to_torch(model), weights)
-        assert (completed.encoder.stem, completed.data.image_size) == ("small", 32)
-    (hub / "part1.safetensors").unlink()
-    with pytest.raises(UserError, match=r"lacks part1\.safetensors"):
-        load(hub)
-    with pytest.raises(UserError, match=r"part1\.safetensors could not be had .*No connection"):
-        load("owner/model")
-
-
-def test_a_run_needs_the_hub_only_once(hub, photos, command, tmp_path, monkeypatch):
-    flags = ["--config=adapt", f"--config.data.path={photos}", f"--workdir={tmp_path}/run"]
-    flags += ["--config.encoder.init_from=owner/model", "--config.evaluation.methods="]
-    flags += ["--config.data.image_size=8", "--config.evaluation.report=False"]
-    tiny.interrupt(monkeypatch, Transform, "fit", lambda *_: True)  # Before anything is learned.
-    assert "at revision 0123456:" in command(*flags, status=130)
-    shutil.rmtree(hub)
-    command(*flags)
-    start = json.loads((tmp_path / "run/provenance.json").read_text())["start"]
-    assert (start["name"], start["revision"]) == ("owner/model", "0123456789")
-
-
-def test_a_flag_that_is_dropped_before_any_training_is_gone(
-    hub, photos, command, tmp_path, monkeypatch
-):
-    flags = ["--config=adapt", f"--config.data.path={photos}", f"--workdir={tmp_path}/run"]
-    flags += ["--config.encoder.init_from=owner/model", "--config.evaluation.methods="]
-    for more in ["--config.data.mean=0.1,0.1,0.1"], []:
-        tiny.interrupt(monkeypatch, Transform, "fit", lambda *_: True)
-        command(*flags, "--config.data.image_size=8", *more, status=130)
-    config = json.loads((tmp_path / "run/config.json").read_text())["config"]
-    assert config["data"]["mean"] == [0.485, 0.456, 0.406]
-
-
-def test_a_folder_with_the_owners_name(hub, weights, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "owner").mkdir()
-    with pytest.raises(UserError, match="write owner/model@main"):
-        load("owner/model")
-    np.testing.assert_equal(state_dicts.to_torch(load("owner/model@main")[1]), weights)
+    return small_resnet()
 
 
 def test_a_resnet_as_a_sequence_of_its_children(weights, tmp_path):
@@ -110,38 +28,6 @@ def test_a_resnet_as_a_sequence_of_its_children(weights, tmp_path):
     numbered = {f"backbone.{places[a]}.{b}": weights[name] for name, (a, _, b) in parts.items()}
     save_file(numbered, file := tmp_path / "w.safetensors")
     np.testing.assert_equal(state_dicts.to_torch(load(file)[1]), weights)
-
-
-@pytest.mark.parametrize(
-    ("error", "words"),
-    [
-        (errors.GatedRepoError, "Accept its terms"),
-        (errors.RepositoryNotFoundError, "no such model"),
-        (errors.HfHubHTTPError, "download failed"),
-    ],
-)
-def test_a_download_that_fails_says_what_to_do(error, words, monkeypatch):
-    def download(*arguments, **options):
-        raise error("No.", response=mock.Mock(headers={}))
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    with pytest.raises(UserError, match=words):
-        load("owner/model")
-
-
-@pytest.mark.parametrize(
-    ("config", "words"),
-    [
-        ({"model_type": "clip"}, "its model_type is clip"),
-        ({"model_type": "vit", "hidden_act": "relu"}, "its hidden_act is relu"),
-        ({"model_type": "resnet", "downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
-        ({"architecture": "resnetblur18", "pretrained_cfg": {"mean": [], "std": []}}, "resnetblur"),
-    ],
-)
-def test_a_model_whose_tensors_fit_but_that_computes_otherwise_is_refused(config, words, hub):
-    (hub / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UserError, match=words):
-        load(hub)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +59,7 @@ def test_of_several_networks_the_scored_one_is_taken_and_named(
         EncoderSettings("resnet50", depths=(2, 1), width=4),
         EncoderSettings("vit_tiny", depths=(2,), width=12, heads=3, patch_size=4, registers=2),
         EncoderSettings("swin_tiny", depths=(2, 1), width=6, heads=3, patch_size=4),
+        EncoderSettings("convnext_atto", depths=(2, 1), stage_widths=(4, 6)),
     ],
     ids=lambda encoder: encoder.name,
 )
@@ -212,83 +99,6 @@ def test_a_pickles_code_is_not_run(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def assert_same_features(source, theirs, sizes):
-    import torch
-
-    for size in sizes:
-        completed, model = load(source, size)
-        images = np.random.default_rng(0).normal(size=(1, 2, size, size, 3)).astype(np.float32)
-        with torch.no_grad():
-            expected = theirs(torch.from_numpy(images[0]).movedim(-1, 1)).flatten(1)
-        np.testing.assert_allclose(tiny.encode(model, images), expected, rtol=0, atol=1e-4)
-    return completed
-
-
-def shaken(net):
-    import torch
-
-    torch.manual_seed(0)
-    for tensor in net.parameters():
-        tensor.data += 0.1 * torch.randn(tensor.shape)
-    return net.eval()
-
-
-@pytest.mark.torch
-@pytest.mark.parametrize(
-    ("name", "sizes", "mean"),
-    [
-        ("timm/resnet18.a1_in1k", (224, 64), 0.485),
-        ("timm/resnet50.a1_in1k", (224, 40), 0.485),
-        ("microsoft/resnet-50", (224, 64), 0.485),
-        ("google/vit-base-patch16-224", (224, 112, 256), 0.5),
-        ("facebook/dinov2-small", (518, 224, 112), 0.485),
-    ],
-)
-def test_public_models_give_their_own_librarys_features(name, sizes, mean, monkeypatch):
-    import timm
-    import transformers
-
-    monkeypatch.setenv("CSSL_TEST_DOWNLOADS_A_MODEL", "1")
-    monkeypatch.delenv("no_proxy")
-    monkeypatch.delenv("XDG_CACHE_HOME")
-    if name.startswith("timm/"):
-        theirs = timm.create_model(f"hf_hub:{name}", pretrained=True, num_classes=0).eval()
-    else:
-        theirs = features_of(transformers.AutoModel.from_pretrained(name).eval())
-    assert assert_same_features(name, theirs, sizes).data.mean[0] == mean
-    assert load(name)[0].data.image_size == (176 if "patch16" in name else 168)
-
-
-def features_of(net):
-    if net.config.model_type == "resnet":
-        return lambda x: net(x).pooler_output
-    options = {"interpolate_pos_encoding": True} if net.config.model_type == "vit" else {}
-    return lambda x: net(x, **options).last_hidden_state[:, 0]
-
-
-@pytest.mark.torch
-@pytest.mark.parametrize("kind", ["Dinov2WithRegisters", "Dinov2", "ViT", "ResNet"])
-def test_what_transformers_saves_in_shards(kind, tmp_path):
-    import transformers
-
-    sizes = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3}
-    sizes |= {"image_size": 20, "patch_size": 4} | (
-        {"intermediate_size": 48} if kind == "ViT" else {}
-    )
-    if kind == "ResNet":
-        sizes = {
-            "embedding_size": 4,
-            "hidden_sizes": [4, 8],
-            "depths": [2, 1],
-            "layer_type": "basic",
-        }
-    config = getattr(transformers, f"{kind}Config")(**sizes)
-    net = shaken(getattr(transformers, f"{kind}Model")(config))
-    net.save_pretrained(tmp_path, max_shard_size="4KB")
-    assert (tmp_path / "model.safetensors.index.json").exists()
-    assert_same_features(tmp_path, features_of(net), (20, 12, 28))
-
-
 @pytest.mark.torch
 @pytest.mark.parametrize("name", ["vit_small_patch14_dinov2", "vit_small_patch14_reg4_dinov2"])
 def test_timms_dinov2_from_a_bare_file(name, tmp_path):
@@ -298,6 +108,53 @@ def test_timms_dinov2_from_a_bare_file(name, tmp_path):
     net = shaken(timm.create_model(name, img_size=70, depth=1, dynamic_img_size=True))
     torch.save(net.state_dict(), tmp_path / "w.pth")
     assert_same_features(tmp_path / "w.pth", net, (70, 42))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_dinov2_as_its_authors_save_and_resize_it(is_gated, tmp_path):
+    """They sample the positions by the factor (grid + 0.1) / old grid, without antialiasing."""
+    import timm
+    import torch
+
+    name = f"vit_{'giant' if is_gated else 'small'}_patch14_dinov2"
+    sizes = {"depth": 1, "embed_dim": 384, "num_heads": 6}
+    tensors = shaken(timm.create_model(name, img_size=98, **sizes)).state_dict()
+    theirs = {n.replace("fc1", "w12").replace("fc2", "w3"): t for n, t in tensors.items()}
+    mask = {"mask_token": torch.ones(1, 384)}
+    torch.save((theirs if is_gated else tensors) | mask, tmp_path / "w.pth")
+    first, grid = tensors["pos_embed"][:, :1], tensors["pos_embed"][:, 1:].mT.reshape(1, -1, 7, 7)
+    resized = torch.nn.functional.interpolate(grid, scale_factor=3.1 / 7, mode="bicubic")
+    net = timm.create_model(name, img_size=42, **sizes).eval()
+    net.load_state_dict(tensors | {"pos_embed": torch.cat([first, resized.flatten(2).mT], 1)})
+    assert_same_features(tmp_path / "w.pth", net, [42])
+
+
+@pytest.mark.torch
+def test_convnext_as_its_authors_and_dinov3s_save_it(tmp_path):
+    import timm
+    import torch
+
+    net = timm.create_model("convnext_tiny", depths=[1, 2, 1, 1], dims=[4] * 4, num_classes=0)
+    theirs = {"norms.3.weight": torch.ones(4)}
+    for name, tensor in shaken(net).state_dict().items():
+        name = re.sub(r"stages\.(\d)\.downsample", r"downsample_layers.\1", name)
+        for ours, other in ("stem", "downsample_layers.0"), ("blocks.", ""), ("head.", ""):
+            name = name.replace(ours, other)
+        theirs[name.replace("conv_dw", "dwconv").replace("mlp.fc", "pwconv")] = tensor
+    torch.save({"model": theirs}, tmp_path / "w.pth")
+    assert_same_features(tmp_path / "w.pth", net, [64])
+
+
+def test_a_bare_clip_must_be_told_its_activation(tmp_path):
+    sizes = {"depths": (1,), "width": 12, "heads": 3, "patch_size": 4, "norm_epsilon": 1e-5}
+    encoder = EncoderSettings("clip_base", projection=5, activation="quick_gelu", **sizes)
+    save_file(random_weights(encoder, 8), file := tmp_path / "w.safetensors")
+    with pytest.raises(UserError, match=r"encoder\.activation"):
+        load(file, heads=3)
+    loaded, _ = load(file, heads=3, activation="quick_gelu")
+    assert loaded.encoder.build(8) == encoder.build(8)
+    assert loaded.data.mean[0] == 0.48145466
 
 
 @pytest.mark.torch

@@ -11,6 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 
 from cssl_jax.config import plan
 from cssl_jax.errors import UserError
+from cssl_jax.models.dinov3 import RotaryLayout
 from cssl_jax.models.transformer import Attention, Layout
 from cssl_jax.ops import cpu, losses
 from cssl_jax.runs.run import Run
@@ -30,6 +31,19 @@ def value_and_gradients(function, *arrays):
         return y, pull_back(jnp.cos(y))
 
     return tiny.flat(jax.jit(both)(*arrays))
+
+
+@pytest.mark.parametrize("side", [2, 9])
+def test_the_cpus_depthwise_convolution_has_xlas_gradients(side, float64):
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=(2, side, side, 3)), rng.normal(size=(7, 7, 1, 3))
+    options = {"window_strides": (1, 1), "padding": "SAME", "feature_group_count": 3}
+    options["dimension_numbers"] = "NHWC", "HWIO", "NHWC"
+    ours, xlas = (
+        value_and_gradients(functools.partial(convolve, **options), *arrays)
+        for convolve in (cpu.depthwise, jax.lax.conv_general_dilated)
+    )
+    np.testing.assert_allclose(ours, xlas, atol=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +235,8 @@ ENCODER = {"encoder.depths": (2,), "encoder.width": 16, "encoder.heads": 2}
 DECODER = {f"objective.decoder_{k}": v for k, v in {"depth": 1, "width": 16, "heads": 2}.items()}
 
 
-def test_fused_attention_ignores_its_padding(monkeypatch):
+@pytest.mark.parametrize("layout", [Layout, RotaryLayout])
+def test_fused_attention_ignores_its_padding(layout, monkeypatch):
     if jax.default_backend() != "gpu":  # JAX's own definition of what cuDNN computes.
         attend = jax.nn.dot_product_attention
         without_cudnn = lambda *a, implementation, **k: attend(*a, **k)  # noqa: E731
@@ -231,7 +246,7 @@ def test_fused_attention_ignores_its_padding(monkeypatch):
     qkv, proj = ({"kernel": rng.normal(0, 0.3, (16, n)), "bias": np.zeros(n)} for n in (48, 16))
 
     def attention(fused, dtype):
-        layer = Attention(2, Layout(2, 4), fused)
+        layer = Attention(2, layout(2, 4), fused)
         given = jax.tree.map(lambda a: jnp.asarray(a, dtype), ({"qkv": qkv, "proj": proj}, x))
         return value_and_gradients(lambda p, x: layer.apply({"params": p}, x).astype(float), *given)
 

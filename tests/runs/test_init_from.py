@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -90,24 +89,15 @@ def test_sources_that_cannot_serve(finished, tmp_path, monkeypatch):
             load(source)
 
 
-def test_a_name_on_hugging_face_and_its_normalisation(
-    weights, photos, command, tmp_path, monkeypatch
-):
-    save_file(weights, tmp_path / "model.safetensors")
-    stated = {"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
-    (tmp_path / "config.json").write_text(json.dumps(stated))
-    asked = []
-
-    def download(name, filename, revision, local_files_only):
-        asked.append((name, local_files_only))
-        return str(tmp_path / filename)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+def test_a_name_on_hugging_face_and_its_preprocessing(weights, photos, command, served, tmp_path):
+    save_file(weights, served.folder / "model.safetensors")
+    stated = {"mean": [0.5] * 3, "std": [0.25] * 3, "interpolation": "bilinear"}
+    cropping = {"input_size": [3, 20, 20], "crop_pct": 0.8, "crop_mode": "squash"}
+    (served.folder / "config.json").write_text(json.dumps({"pretrained_cfg": stated | cropping}))
     changes = {"encoder.init_from": "timm/small.v1", "train.epochs": 0, "evaluation.methods": ""}
     command(*tiny.flags(photos, tmp_path / "run", changes=changes))
     data = json.loads((tmp_path / "run/config.json").read_text())["config"]["data"]
-    assert {key: data[key] for key in ("mean", "std")} == stated["pretrained_cfg"]
-    assert set(asked) == {("timm/small.v1", False)}
+    assert (stated | {"test_crop": 0.8, "fit": "stretch"}).items() <= data.items()
     np.testing.assert_equal(load_file(tmp_path / "run/encoders/untrained.safetensors"), weights)
 
 

@@ -32,21 +32,25 @@ def to_canvas(image: Image.Image, frame: Frame) -> Canvas:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """`Resize(resize, BICUBIC)`, `CenterCrop(crop)`, `ToTensor()` and `Normalize(mean, std)`."""
+    """`Resize(resize, interpolation)`, `CenterCrop(crop)`, `ToTensor()`, `Normalize(mean, std)`."""
 
     resize: int | tuple[int, int]  # The shorter side, or both.
     crop: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    interpolation: str = "bicubic"
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
         side = round(data.image_size / data.test_crop)
         resize = (side, side) if data.fit == "stretch" else side
-        return cls(resize, data.image_size, data.mean, data.std)
+        interpolation = cls.interpolation if data.interpolation == "auto" else data.interpolation
+        return cls(resize, data.image_size, data.mean, data.std, interpolation)
 
     def as_stored(self) -> dict[str, Any]:
-        return dict(zip(formats.PREPROCESSING_KEYS, dataclasses.astuple(self), strict=True))
+        *values, interpolation = dataclasses.astuple(self)
+        other = {formats.INTERPOLATION: interpolation} if interpolation != "bicubic" else {}
+        return dict(zip(formats.PREPROCESSING_KEYS, values, strict=True)) | other
 
     def centre(self, image: Image.Image) -> np.ndarray:
         """uint8 [crop, crop, 3], from an RGB image."""
@@ -56,15 +60,18 @@ class Preprocessing:
             width, height = (int(self.resize * side / min(image.size)) for side in image.size)
         left, top = (round((side - self.crop) / 2) for side in (width, height))
         box = left, top, left + self.crop, top + self.crop
+        kernel = Image.Resampling[self.interpolation.upper()]
         if width * height <= max(_MAX_ENLARGED, image.width * image.height):
-            return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC).crop(box))
+            return np.asarray(image.resize((width, height), kernel).crop(box))
         scaled = np.reshape(box, (2, 2)) * image.size / (width, height)
-        return np.asarray(_enlarged(image, scaled[0], scaled[1], self.crop))
+        return np.asarray(_enlarged(image, scaled[0], scaled[1], self.crop, kernel))
 
 
-def _enlarged(image: Image.Image, start: np.ndarray, end: np.ndarray, size: int) -> Image.Image:
+def _enlarged(
+    image: Image.Image, start: np.ndarray, end: np.ndarray, size: int, kernel: Image.Resampling
+) -> Image.Image:
     """Only the part between two corners. It is cut out first, as Pillow's boxes have 32 bits."""
     first = [max(math.floor(at) - _REACH, 0) for at in start]
     last = [min(math.ceil(at) + _REACH, side) for at, side in zip(end, image.size, strict=True)]
     part = image.crop((first[0], first[1], last[0], last[1]))
-    return part.resize((size, size), Image.Resampling.BICUBIC, (*start - first, *end - first))
+    return part.resize((size, size), kernel, (*start - first, *end - first))
