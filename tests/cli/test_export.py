@@ -313,12 +313,13 @@ def test_the_printed_lines_find_their_own_weights(photos, tmp_path, monkeypatch)
     check("copy/model.py")
 
 
-@pytest.mark.parametrize("fit", ["crop", "stretch"])
+@pytest.mark.parametrize(("fit", "interpolation"), [("crop", "auto"), ("stretch", "bilinear")])
 def test_the_documented_onnx_lines_give_the_features_of_embed(
-    fit, photos, pictures, tmp_path, monkeypatch
+    fit, interpolation, photos, pictures, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    run, _ = write_run(tmp_path / "run", photos, VIEW | {"data.fit": fit}, stored=(0,))
+    changes = {"data.fit": fit, "data.interpolation": interpolation}
+    run, _ = write_run(tmp_path / "run", photos, VIEW | changes, stored=(0,))
     export(run, "encoder.onnx", None)
     lines = (Path(__file__).parents[2] / "docs/export.md").read_text().split("```python")[1]
     files = sorted(file for file in pictures.rglob("*") if file.is_file())
