@@ -12,7 +12,10 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
 _MODULE = (sys.executable, "-m")
-_SPEED = "paper_step small_step mae_step simmim_step queue_loss host_pipeline linear_probe"
+_PREPARE = "set -e; source launch/torch-environment.sh; prepare_torch_environment timm"
+_WITH_PYTORCH = ("bash", "-c", f'{_PREPARE}; exec "$VENV/bin/python" -m "$@"', "bash")
+_SPEED = "paper_step small_step adapt_step frozen mae_step simmim_step queue_loss host_pipeline"
+_SPEED += " linear_probe"
 # The tests' tolerances are float32's, and they expect a repeated run to give the same bits.
 _EXACT = {"JAX_PLATFORMS": "cuda,cpu", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
 _EXACT["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Some tests start processes of their own.
@@ -75,12 +78,16 @@ def cifar20(setting: Setting) -> Iterator[Part]:
 
 
 def photos(setting: Setting) -> Iterator[Part]:
-    """`adapt` at 224 px, and ImageNet-100's step for long enough to see it wait for data."""
+    """`adapt` and `embed` at 224 px, and enough of ImageNet-100's steps to see them wait."""
     keys: dict[str, Any] = {
         "data.path": setting.photos,
         "data.image_size": 14 if setting.tiny else 224,
     }
     yield _training(setting, "adapt", "adapt", keys | (_FEW_SCORES if setting.tiny else {}))
+    file = setting.out / "embed.json"
+    arguments = map(str, (setting.out / "adapt", setting.photos, file))
+    command = [*_WITH_PYTORCH, f"{__package__}.embedding", *arguments]
+    yield Part("embed", command, functools.partial(_json, file), {"CSSL_VENV": ""})
     if not setting.tiny:
         yield _training(setting, "adapt-simclr", "adapt:simclr", keys)
         keys |= {"data.name": "folder", "scenario.class_order": "natural", "scenario.num_tasks": 2}

@@ -25,6 +25,7 @@ PARTS = {
     "host_step": host_step.measure,
     "paper_step": steps.paper,
     "small_step": steps.small,
+    "adapt_step": steps.adapt,
     "queue_loss": queue_loss.measure,
     "host_pipeline": host_pipeline.measure,
     "linear_probe": linear_probe.measure,

@@ -11,21 +11,18 @@ import torch
 
 from cssl_jax.export.onnx import to_onnx
 from cssl_jax.features.encoder import BATCH_SIZE, joined_features
-from cssl_jax.models import Model
+from cssl_jax.models import Backbone, Model
 from cssl_jax.models.registry import EncoderSettings
 
 from .bench import Bench, Work
+from .steps import ENCODERS
 from .torch_models import convert
 
-_ENCODERS: dict[str, dict[str, Any]] = {
-    "resnet18": {"name": "resnet18"},
-    "dinov2_small": {"name": "vit_small", "patch_size": 14, "layer_scale": True},
-}
 _ROUNDS = 9
 
 
 def measure(bench: Bench) -> dict[str, Any]:
-    cells = {name: _race(bench, keys) for name, keys in _ENCODERS.items()}
+    cells = {name: _race(bench, ENCODERS[name]) for name in ("resnet18", "dinov2_small")}
     for name, cell in cells.items():
         rates = (f"{side} {cell['batch_size'] / s:.0f}" for side, s in cell["medians"].items())
         print(f"  {name}: {cell['speedup']:.2f}× (images a second: {', '.join(rates)})", flush=True)
@@ -37,6 +34,15 @@ def measure(bench: Bench) -> dict[str, Any]:
 def _race(bench: Bench, keys: dict[str, Any]) -> dict[str, Any]:
     size, count = (28, 2) if bench.smoke else (112, BATCH_SIZE)
     backbone = EncoderSettings(**keys, depths=(1,) if bench.smoke else ()).build(size)
+    sides = forward_passes(bench, backbone, size, count, with_onnx=bench.device == "cpu")
+    steps, rounds = bench.size(smoke=1, cpu=1, gpu=32), bench.size(smoke=1, cpu=_ROUNDS, gpu=3)
+    return {"batch_size": count} | bench.race(sides, steps, 0, rounds)
+
+
+def forward_passes(
+    bench: Bench, backbone: Backbone, size: int, count: int, with_onnx: bool = False
+) -> dict[str, Work]:
+    """Each side's, from normalised pixels and in float32."""
     ours = Model().add("encoder", backbone, jax.random.key(0))
     theirs = convert(ours, bench.device)["encoder"].eval()
     features = jax.jit(joined_features)
@@ -49,10 +55,9 @@ def _race(bench: Bench, keys: dict[str, Any]) -> dict[str, Any]:
             theirs(tensor.permute(0, 3, 1, 2))
 
     sides = {"ours": lambda n: [features(ours, views) for _ in range(n)], "pytorch": pytorch}
-    if bench.device == "cpu":
+    if with_onnx:
         sides["onnxruntime"] = _onnxruntime(ours, np.moveaxis(pixels[0], -1, 1).copy())
-    steps, rounds = bench.size(smoke=1, cpu=1, gpu=32), bench.size(smoke=1, cpu=_ROUNDS, gpu=3)
-    return {"batch_size": count} | bench.race(sides, steps, 0, rounds)
+    return sides
 
 
 def _onnxruntime(model: Model, images: np.ndarray) -> Work:

@@ -10,6 +10,7 @@ from cssl_jax import load_config
 from cssl_jax.config.plan import Plan
 from cssl_jax.data.dataset import from_arrays
 from cssl_jax.data.loader import Loader
+from cssl_jax.data.settings import DataSettings
 from cssl_jax.ops import parallel
 from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
@@ -18,6 +19,12 @@ from . import torch_steps
 from .bench import Bench, Work
 from .pictures import picture
 from .torch_data import Feed
+
+ENCODERS: dict[str, dict[str, Any]] = {
+    "resnet18": {"name": "resnet18"},
+    "resnet50": {"name": "resnet50"},
+    "dinov2_small": {"name": "vit_small", "patch_size": 14, "layer_scale": True},
+}
 
 
 def paper(bench: Bench) -> dict[str, Any]:
@@ -35,6 +42,23 @@ def small(bench: Bench) -> dict[str, Any]:
     if bench.smoke:
         config.encoder.depths, config.train.batch_size = (1,), 4
     return measure(bench, config, torch_steps.AugNeg, cpu_steps=8, compile_seconds=80)
+
+
+def adapt(bench: Bench) -> dict[str, Any]:
+    """`adapt:simclr` as it comes, on DINOv2-S at 112 px: the last third trains, with the anchor."""
+    config = with_random_weights("simclr", ENCODERS["dinov2_small"], 28 if bench.smoke else 112)
+    if bench.smoke:
+        config.encoder.depths, config.train.batch_size, config.strategy.images = (3,), 2, 2
+    return measure(bench, config, torch_steps.AnchoredSimCLR, cpu_steps=1, compile_seconds=180)
+
+
+def with_random_weights(methods: str, encoder: dict[str, Any], size: int) -> ConfigDict:
+    """The config `adapt`, so that nothing is downloaded."""
+    config = load_config(f"adapt:{methods}")
+    config.encoder.update(init_from="", pooling="class_token", **encoder)
+    config.data.update(image_size=size, mean=DataSettings.mean, std=DataSettings.std)
+    config.train.protect_start = False
+    return config
 
 
 def mae(bench: Bench) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cssl_jax.strategies.anchor import Anchor
 from cssl_jax.strategies.cassle import CaSSLe
 from cssl_jax.training.state import TrainState
 from cssl_jax.training.step import TrainStep
@@ -34,6 +35,9 @@ def queue_nce(
 class Step:
     def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
         self.model, self.device = convert(state.model, bench.device), bench.device
+        for name, weight in self.model["encoder"].named_parameters():
+            if any(f"{name}.".startswith(f"{layer}.") for layer in state.frozen):
+                weight.requires_grad_(False)
         self.objective: Any = train_step.objective
         self.settings, self.rate = train_step.optimizer, train_step.optimizer.warmup_from or 1e-4
         self.weights = [w for w in self.model.parameters() if w.requires_grad]
@@ -140,12 +144,37 @@ class SimCLR(AdamWStep):
         self.model["encoder"].compile(dynamic=False)
 
     def __call__(self, views: list[Tensor]) -> Tensor:
+        return self.descend(self.loss(views))
+
+    def loss(self, views: list[Tensor]) -> Tensor:
         with self.autocast():
             z = self.model["projector"](self.model["encoder"](torch.cat(views)))
         z = functional.normalize(z.float(), dim=-1)
         logits = (z @ z.T / self.objective.temperature).fill_diagonal_(-torch.inf)
         others = torch.arange(len(z), device=self.device).roll(len(z) // 2)
-        return self.descend(functional.cross_entropy(logits, others))
+        return functional.cross_entropy(logits, others)
+
+
+class AnchoredSimCLR(SimCLR):
+    """It is spared drawing the anchor's images, and takes some of the batch's in their place."""
+
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
+        super().__init__(train_step, state, bench)
+        self.strategy = cast(Anchor, train_step.strategy)
+        self.teacher = convert(state.strategy["teacher"], self.device)["encoder"].eval()
+
+    def compile(self) -> None:
+        super().compile()
+        self.teacher.compile(dynamic=False)
+
+    def loss(self, views: list[Tensor]) -> Tensor:
+        images = views[0][: self.strategy.images]
+        with self.autocast():
+            now = self.model["encoder"](images)
+            with torch.no_grad():
+                then = self.teacher(images)
+        drift = 1 - functional.cosine_similarity(now.float(), then.float()).mean()
+        return super().loss(views) + self.strategy.weight * drift
 
 
 class Masked(AdamWStep):

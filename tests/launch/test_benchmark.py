@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import tiny
 
 from cssl_jax import load_config
 from cssl_jax.config.plan import resolve
@@ -47,3 +48,22 @@ def test_the_augneg_baseline_has_our_losses_from_the_same_weights_and_views():
         state, metrics = step(state, images)
         loss = baseline(list(torch.tensor(images).permute(1, 0, 4, 2, 3)))
         assert loss.item() == pytest.approx(float(metrics["loss"]), rel=1e-4)
+
+
+@pytest.mark.torch
+def test_the_adapting_baseline_trains_the_same_weights_on_the_same_contrast():
+    import torch
+
+    from benchmarks.speed import steps, torch_steps
+    from benchmarks.speed.bench import Bench
+
+    keys = steps.ENCODERS["dinov2_small"] | {"depths": (3,), "width": 12}
+    train_step = resolve(steps.with_random_weights("simclr", keys, 28)).train_step
+    state = steps.second_task(train_step)
+    baseline = torch_steps.AnchoredSimCLR(train_step, state, Bench("cpu", cores=1))
+    weights = baseline.model["encoder"].named_parameters()
+    assert all(w.requires_grad == name.startswith(("blocks.2", "norm")) for name, w in weights)
+    batch = tiny.batch(0).replace(views=np.random.default_rng(0).normal(size=(2, 8, 28, 28, 3)))
+    terms = tiny.on_devices(lambda s, b: train_step.gradient(s, b)[1].terms)(state, batch)
+    loss = baseline.loss(list(torch.tensor(batch.views).float().movedim(-1, 2)))
+    assert loss.item() == pytest.approx(float(terms["contrast"]), rel=1e-4)

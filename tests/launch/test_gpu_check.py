@@ -47,8 +47,9 @@ def test_one_part_of_each_kind(photos, tmp_path, monkeypatch):
     assert child.returncode == 0, (child.stdout, child.stderr, logs)
 
     parts = json.loads((tmp_path / "results.json").read_text())["parts"]
-    assert len(parts) == 6 and parts["tests-ops-test_buffers_and_schedules"]["tests"] > 0
+    assert len(parts) == 7 and parts["tests-ops-test_buffers_and_schedules"]["tests"] > 0
     assert 0.99 < parts["precision"]["folder:mae,finetune, bfloat16"]["cosine"] < 1
+    assert parts["embed"]["images"] == 64 and parts["embed"]["relative_error"] < 1e-4
     assert parts["kill"]["largest_difference"] == 0
     assert parts["queue_loss"]["speedups"]["queue_loss"] > 0
     for name in "cifar20-augneg", "adapt":
