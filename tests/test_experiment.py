@@ -1,6 +1,7 @@
 """The command, from its flags to what it leaves in a run's directory."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 from stored_runs import knn_accuracy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cssl_jax.runs import preflight
 from cssl_jax.training.step import TrainStep
 
 
@@ -117,3 +119,19 @@ def test_the_readmes_demo_keeps_learning_without_loading_tensorflow(tmp_path, mo
     subprocess.run([sys.executable, "-c", program, *flags], check=True)
     for probe in tiny.results(tmp_path)["evaluations"].values():
         assert probe["final"] >= max(np.mean(probe["untrained"]) + 5, np.mean(probe["accuracy"][0]))
+
+
+@pytest.mark.parametrize(
+    "methods", ["moco,augneg", pytest.param("supervised,der", marks=pytest.mark.slow)]
+)
+def test_a_long_run_tells_its_cost_first_and_trains_as_it_would_have(
+    methods, photos, command, tmp_path, monkeypatch
+):
+    command(*tiny.flags(photos, tmp_path / "plain", methods))
+    monkeypatch.setattr(preflight, "_LONG", 1)
+    timed = TrainStep.seconds
+    monkeypatch.setattr(TrainStep, "seconds", lambda *given: 0 * timed(*given) + 1800)
+    text = command(*tiny.flags(photos, tmp_path / "told", methods)).partition("Before training")[0]
+    assert "6.0 hours" in text  # Two tasks of two epochs of three steps.
+    assert 0 < float(re.search(r"(\S+) of each device", text)[1]) < 0.01
+    np.testing.assert_equal(*(tiny.outcome(tmp_path / name) for name in ("plain", "told")))

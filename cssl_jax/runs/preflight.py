@@ -1,5 +1,6 @@
 """What is checked, recorded and announced before a run's long work."""
 
+import functools
 import itertools
 import logging
 import math
@@ -15,13 +16,13 @@ from cssl_jax.data import readers
 from cssl_jax.data.dataset import UNLABELLED, digest
 from cssl_jax.data.loader import steps_per_epoch
 from cssl_jax.data.scenarios import Data, Task
-from cssl_jax.errors import UserError, number_of, printable
+from cssl_jax.errors import UserError, explaining_memory, number_of, printable
 from cssl_jax.features.store import CROP, FeatureStore
 from cssl_jax.models.pretrained import Pretrained
 from cssl_jax.ops import parallel
 from cssl_jax.runs import pretrained, scoring, stream
 from cssl_jax.runs.run import Run
-from cssl_jax.system import accelerators, process
+from cssl_jax.system import accelerators, hosts, process
 from cssl_jax.training import memory
 from cssl_jax.training.optimizers import Optimizer
 
@@ -31,6 +32,7 @@ _COMPILING_SECONDS, _COMPILING_A_STEP = 10, 30
 _SOLVING_SECONDS = 3  # For a map on 1,536 features. It grows with their cube.
 _READING = 1.1  # A pass with its images' decoding, over one without.
 _PROBING_SECONDS = 3  # For one encoder on one task.
+_LONG = 10**6  # Images in all steps. From here on, a trial of the step costs next to nothing.
 
 
 def check_new_run(
@@ -103,6 +105,22 @@ def announce(
         coming = [tasks[i] for stage in stages for i in run.stages[stage]]
         seconds = _seconds(run, plan, store, coming, len(stages), steps)
         log.info("It should take about %s in all.", _in_words(seconds + time.monotonic() - began))
+    elif plan.trains_weights and steps * plan.train.batch_size >= _LONG:
+        classes = [[c for i in stage for c in run.tasks[i]["classes"]] for stage in run.stages[:2]]
+        _announce_cost(plan, [sorted({*own}) for own in classes], steps)
+
+
+def _announce_cost(plan: Plan, classes: Sequence[Sequence[int]], steps: int) -> None:
+    """From a trial of the second task's step, which has any teacher, on a state that is dropped."""
+    step, size, devices = plan.train_step, plan.train.batch_size, parallel.devices()
+    state = step.state_like(classes, ended=False)
+    with explaining_memory(functools.partial(memory.advice, step, state, size)):
+        if not hosts.are_several():
+            needed = memory.total(memory.analyse(step, state, size // len(devices), devices))
+            sizes = needed / 2**30, memory.available() / 2**30
+            log.info("A step should take %.2g of each device's %.3g GiB of memory.", *sizes)
+        seconds = steps * step.seconds(state, size)
+    log.info("The training should take about %s, without the scoring.", _in_words(seconds))
 
 
 def _in_words(seconds: float) -> str:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -17,7 +16,7 @@ from cssl_jax.data.loader import Loader, steps_per_epoch
 from cssl_jax.errors import UserError, explaining_memory
 from cssl_jax.fields import CONSTANT, BelowOne, Count, Natural, Plural, Range
 from cssl_jax.ops import parallel
-from cssl_jax.system import accelerators, hosts, process
+from cssl_jax.system import accelerators, process
 from cssl_jax.training import memory
 from cssl_jax.training.monitor import DivergenceCheck, Monitor
 from cssl_jax.training.positions import Position
@@ -26,8 +25,6 @@ from cssl_jax.training.step import TrainStep
 
 if TYPE_CHECKING:  # Orbax is slow to import.
     from cssl_jax.training.checkpoints import Checkpoints
-
-log = logging.getLogger(__name__)
 
 _STEPS_AHEAD = 2
 IN_STEPS = -1
@@ -101,7 +98,7 @@ class Trainer:
     def train(self, state: TrainState, images: np.ndarray) -> TrainState:
         """From the state's step to the task's last."""
         steps = range(int(state.step), int(state.steps))
-        advice = functools.partial(self._memory_advice, state)
+        advice = functools.partial(memory.advice, self.train_step, state, self.settings.batch_size)
         with (
             explaining_memory(advice),
             contextlib.closing(self._batches(state, images, steps)) as batches,
@@ -123,13 +120,6 @@ class Trainer:
         self.checkpoints.wait()
         stop = self._stop  # A signal to any host in the meantime stops them all.
         stop.number = int(np.asarray(self._vote([stop.number, 0]))[0]) or stop.number
-
-    def _memory_advice(self, state: TrainState) -> str | None:
-        # One host could not compile without the others.
-        if hosts.are_several() or self.train_step.objective.single_pass:
-            return None
-        log.info("The memory has run out. Looking for settings that fit.")
-        return memory.advice(self.train_step, state, self.settings.batch_size)
 
     def _batches(self, state: TrainState, images: np.ndarray, steps: range) -> Generator[Batch]:
         size = self.settings.batch_size

@@ -1,5 +1,6 @@
 """What a training step needs on each device, by the compiler's own analysis, and what would fit."""
 
+import logging
 import math
 import os
 from typing import Any
@@ -8,8 +9,11 @@ import jax
 
 from cssl_jax.errors import xla_status
 from cssl_jax.ops import parallel
+from cssl_jax.system import hosts
 from cssl_jax.training.state import TrainState, map_networks
 from cssl_jax.training.step import TrainStep
+
+log = logging.getLogger(__name__)
 
 _USABLE = 0.85  # The rest is for the batches that wait, and for gaps between allocations.
 
@@ -45,6 +49,9 @@ def advice(step: TrainStep, state: TrainState, batch_size: int) -> str | None:
 
     None where no number would do, or where the step should have fitted as it is.
     """
+    if hosts.are_several() or step.objective.single_pass:  # One host could not compile alone.
+        return None
+    log.info("The memory has run out. Looking for settings that fit.")
     images, limit = batch_size // len(parallel.devices()), available()
     count, room = state.model.micro_batches, _USABLE * limit
     size = _needed(step, state, images, count)

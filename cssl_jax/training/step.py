@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -120,6 +121,17 @@ class TrainStep:
 
     def augment_and_apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
         return self.apply(state, self.augment(state, batch))
+
+    def seconds(self, state: TrainState, batch_size: int) -> float:
+        """Of a step on blank images, after one that compiles. Every host must call it."""
+        state = parallel.replicate(state)
+        batch = self.views.batch_like(batch_size // jax.process_count())
+        for count in 1, 1 if jax.default_backend() == "cpu" else 10:
+            began = time.perf_counter()
+            for _ in range(count):
+                state, _ = self.compiled(state, batch)
+            jax.block_until_ready(state)
+        return (time.perf_counter() - began) / count
 
     def release_compiled(self) -> None:
         vars(self).pop("compiled", None)
