@@ -295,6 +295,13 @@ def test_the_whole_of_a_long_image_is_seen_and_an_index_keeps_its_encoder(adapt,
     assert abs(cssl_jax.load_encoder(tmp_path / "run")(squares) - stored).max() > 0.01
 
 
+def test_a_run_on_whole_images_is_not_taken_for_one_with_the_models_crop(
+    adapt, photos, command, refused
+):
+    command(*adapt(photos, changes={"evaluation.methods": ""}))
+    assert "data.cropping" in refused(*adapt(photos, changes={"data.cropping": "model"}))
+
+
 @pytest.mark.parametrize("mean", [None, [0.1, 0.2, 0.3]])
 def test_any_config_takes_a_models_normalisation_unless_one_is_set(
     mean, model, photos, command, tmp_path

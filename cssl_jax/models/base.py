@@ -46,7 +46,7 @@ class Settings:
     activation: Literal[Activation, "auto"] = "auto"  # From scratch, GELU, or SiLU if gated.
     mlp_width: Natural = 0  # 0 for four times the width.
     gated_mlp: bool = False
-    projection: Natural = 0  # The width of CLIP's, or 0 for none.
+    projection: Natural = 0  # The width of CLIP's. 0 for none, or for the pretrained model's.
     stage_widths: tuple[Count, ...] = ()  # ConvNeXt's, where they do not double.
     network: str = ""  # Part of its name, where `init_from` holds several.
 

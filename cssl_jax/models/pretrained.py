@@ -160,9 +160,11 @@ def _complete(
     if not config.is_ours:
         size = size if size <= _LARGEST_SIZE else _USUAL_SIZE
         size = min(size, _CPU_SIZE) if jax.default_backend() == "cpu" else size
-        if theirs.patch_size and not (size == own_size and family.takes_any_size):
-            size += -size % (theirs.patch_size << (len(theirs.depths) - 1))
-        if (data.image_size or size) != own_size:  # Swin's window then follows the size.
+        stride = theirs.patch_size << (len(theirs.depths) - 1) or 1
+        if not (size == own_size and family.takes_any_size):
+            size += -size % stride
+        # Swin's window follows the size, unless that would change the model at its own.
+        if (data.image_size or size) != own_size or theirs.window == own_size // stride:
             theirs = dataclasses.replace(theirs, window=0)
     return encoder.completed(theirs), filled_in(data, stated._replace(image_size=size))
 

@@ -58,6 +58,7 @@ class ViT(Transformer):
     honoured_fields: ClassVar = {"num_heads": "heads", "num_attention_heads": "heads"}
     honoured_fields |= {"act_layer": "activation", "hidden_act": "activation"}
     honoured_fields |= {"global_pool": "pooling", "layer_norm_eps": "norm_epsilon"}
+    honoured_fields |= {"gated_mlp": "gated_mlp"}
     harmless_fields = (
         "patch_size|embed_dim|depth|mlp_ratio|init_values|reg_tokens|no_embed_class|hidden_size"
         "|num_hidden_layers|intermediate_size|layerscale_value|num_register_tokens|use_swiglu_ffn"
@@ -217,7 +218,8 @@ class ViT(Transformer):
         usual = {"num_heads": HEADS[architecture.split("_")[1]], "global_pool": "token"}
         if re.fullmatch("vit_giant_.*_dinov2", architecture):
             return usual | {"num_heads": 24, "act_layer": "silu"} | fields
-        return usual | {"act_layer": "gelu"} | fields
+        # Gated weights under another name need arguments that their config lacks.
+        return usual | {"act_layer": "gelu", "gated_mlp": False} | fields
 
     @classmethod
     def rename(cls, tensors: Tensors) -> Tensors:

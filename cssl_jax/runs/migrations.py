@@ -47,7 +47,7 @@ def view(files: SharedFolder) -> SharedFolder:
     if version == formats.VERSION:
         return files
     new = _from_format_1(files, record) if version == 1 else {}
-    config, kept = record["config"], ["train.whiten_from", "scenario.grows"]
+    config, kept = record["config"], ["train.whiten_from", "scenario.grows", "data.cropping"]
     config["train"]["whiten_from"] = "last_block"
     config["data"].update(cropping="own", interpolation="bicubic")
     is_adapting = config["train"].get("protect_start") and config["scenario"]["kind"] != "stream"

@@ -61,7 +61,8 @@ def test_a_copy_of_the_first_releases_config_gives_what_the_shipped_one_does(met
     theirs, ours = (
         cssl_jax.load_config(f"{name}{methods}") for name in (RELEASED_FOLDER, "folder")
     )
-    assert plan.resolve(theirs) == plan.resolve(ours)
+    # A crop that a user's config sets holds against a pretrained model's, as it did then.
+    assert plan.resolve(theirs) == plan.resolve(ours).with_data(cropping="own")
 
 
 def resolved_with(key, value, as_flag):

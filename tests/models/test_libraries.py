@@ -116,6 +116,21 @@ def test_swin_keeps_its_window_at_its_own_size(tmp_path):
     assert_same_features(tmp_path, loaded_by_timm(f"local-dir:{tmp_path}"), [32])
 
 
+def test_swins_usual_window_still_follows_the_size(tmp_path):
+    sizes = {"img_size": 32, "window_size": 4, "embed_dim": 6, "depths": [2, 2], "num_classes": 0}
+    saved_by_timm("swin_tiny_patch4_window7_224", sizes | {"num_heads": [3, 6]}, tmp_path)
+    encoder = load(tmp_path)[0].encoder
+    assert [encoder.build(size).window for size in (32, 24)] == [4, 3]
+
+
+def test_gated_weights_under_a_plain_name_are_refused_as_by_timm(tmp_path):
+    saved_by_timm("vit_giant_patch14_dinov2", SMALL, tmp_path)
+    config = (tmp_path / "config.json").read_text()
+    (tmp_path / "config.json").write_text(config.replace("patch14_dinov2", "patch14_224"))
+    with pytest.raises(UserError, match=r"mlp\.fc1"):
+        load(tmp_path)
+
+
 def test_what_each_of_timms_names_stands_for():
     """A config has only the name. timm's builder is stopped, to see what it would be given."""
     import timm

@@ -123,7 +123,8 @@ def test_exports_keep_their_fingerprint_and_serve_as_pretrained_models(command):
     command("export", "runs/adapt", "--out=now.onnx")
     old, new = (onnxruntime.InferenceSession(f"{name}.onnx") for name in ("adapt", "now"))
     metadata = [each.get_modelmeta().custom_metadata_map for each in (old, new)]
-    assert metadata[0] | {"format_version": "3"} == metadata[1]
+    then, now = (json.loads(each.pop("encoder")) for each in metadata)
+    assert then.items() <= now.items() and metadata[0] | {"format_version": "3"} == metadata[1]
     images = {"images": np.random.default_rng(0).normal(size=(2, 3, 8, 8)).astype(np.float32)}
     np.testing.assert_allclose(old.run(None, images), new.run(None, images), atol=1e-5)
     for name in "adapt.safetensors", "hub":
