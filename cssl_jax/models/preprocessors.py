@@ -49,6 +49,8 @@ class Preprocessor(NamedTuple):
             raise refusal("size before cropping", resize)
         fit, side = "stretch" if np.ndim(resize) else "crop", int(np.min(resize))
         mean, std = (tuple(np.broadcast_to(each, 3).astype(float).tolist()) for each in (mean, std))
+        if not (np.isfinite([mean, std]).all() and min(std) > 0):
+            raise refusal("normalisation", (mean, std))
         return cls(crop, mean, std, crop / side, fit, interpolation)
 
 

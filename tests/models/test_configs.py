@@ -64,6 +64,8 @@ def timms(architecture, **arguments):
         (RESNET, {"size": {"height": 24, "width": 12}}, "size"),
         (RESNET, {"image_processor_type": "DetrImageProcessor"}, "image_processor_type"),
         (RESNET, {"image_mean": [1, 2]}, "config"),
+        (RESNET, {"image_mean": [None, 0, 0]}, "config"),
+        (RESNET, {"image_std": 0}, "normalisation"),
         (RESNET, '{"image_mean": [0.5', r"preprocessor_config\.json"),
         ("[]", None, r"config\.json"),
     ],
