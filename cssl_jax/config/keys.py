@@ -19,7 +19,7 @@ from cssl_jax.training.loop import IN_STEPS
 _FREE = (
     "data.path data.download data.cache_dir data.cache_gb data.workers data.unreadable "
     "data.ignore data.min_images data.new_images data.dates data.normalisation data.clip "
-    "train.log_every_steps "
+    "data.cropping train.log_every_steps "
     "train.rematerialize train.profile_steps train.fused_attention train.micro_batches "
     "checkpoint. evaluation."
 )
@@ -28,6 +28,8 @@ _HOLDS_IMAGES_OUT = ("evaluation.split", "evaluation.validation_fraction")
 _BRINGS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "mean": lambda values: {"normalisation": "own"} if np.size(values) else {},
     "std": lambda values: {"normalisation": "own"} if np.size(values) else {},
+    "test_crop": lambda fraction: {"cropping": "own"},
+    "fit": lambda fit: {"cropping": "own"},
     "pixel_range": lambda values: {"clip": True} if np.size(values) else {},
     "name": lambda name: {size: getattr(EncoderSettings, size) for size in SIZE_KEYS},
     "preset": lambda name: PRESETS.get(str(name), {}),
@@ -100,7 +102,9 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
         del before["encoder.init_from"]  # One path, however it is spelt.
     if not old.data.pixel_range:  # No image has needed one so far.
         del before["data.pixel_range"]
-    return {
+    # A stored crop stands in for the model's, which it is not if the user chose it.
+    is_dropped = (old.data.cropping, new.data.cropping) == ("own", "model")
+    return ({"data.cropping": ("own", "model")} if is_dropped else {}) | {
         key: (value, after[key])
         for key, value in before.items()
         if key in after and value != after[key] and not is_free(key)
