@@ -37,7 +37,7 @@ def files(
         metadata["threshold"] = json.dumps(probe.threshold)
         more = (
             f", `probabilities`, [n, {len(probe.classes)}], and `similarity`, [n]. The metadata "
-            "have the `classes`, and the `threshold` of similarity below which an image has no label"
+            "have the `classes`, and the `threshold` of similarity that a label needs"
         )
     graph = to_onnx(encoder.model, crop, metadata, encoder.linear_map, probe)
     size = f"shorter side to {resize}" if isinstance(resize, int) else f"sides both to {resize[0]}"
@@ -45,8 +45,8 @@ def files(
         f"Wrote {printable(target)}, which turns `images`, float32 [n, 3, {crop}, {crop}], into "
         f"`features`, [n, {encoder.feature_dim}]{more}.\n"
         f"Turn an image upright, convert it to sRGB, and lay it on white. Resize its {size} "
-        f"bicubically, take the central {crop} × {crop}, divide by 255, subtract {mean}, and "
-        f"divide by {std}. docs/export.md has the code."
+        f"({steps.get('interpolation', 'bicubic')}), take the central {crop} × {crop}, divide by "
+        f"255, subtract {mean}, and divide by {std}. docs/export.md has the code."
     )
 
 
