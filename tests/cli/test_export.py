@@ -345,7 +345,7 @@ def test_the_activation_is_part_of_the_fingerprint(photos, tmp_path):
     for name in "auto", "gelu", "quick_gelu":
         changes = tiny.VIT | {"encoder.activation": name}
         run, _ = write_run(tmp_path / name, photos, changes, stored=(0,))
-        found.add(load_encoder(run, 0).fingerprint)
+        found.add(Run.open(run).encoder(0).fingerprint)
     assert len(found) == 2
 
 
