@@ -3,8 +3,9 @@
 #
 #   launch/evidence.sh STUDY [--seeds=A,B] [--out=runs/evidence] [--dry-run] [--config.KEY=VALUE...]
 #
-# The studies order, transfer, masked and cifar20 need --config.data.path. digits, length and glad
-# are on the bundled digits. What is finished is not done again, and what was stopped resumes.
+# The studies order, transfer, masked, cifar20 and glad-pretrained need --config.data.path. digits,
+# length and glad are on the bundled digits. What is finished is not done again, and what was
+# stopped resumes.
 set -euo pipefail
 # shellcheck source=launch/commands.sh
 source "$(dirname "$0")/commands.sh"
@@ -12,7 +13,7 @@ source "$(dirname "$0")/commands.sh"
 study='' seeds='' out=runs/evidence
 for argument in "$@"; do
   case $argument in
-    order | transfer | masked | cifar20 | digits | length | glad) study=$argument ;;
+    order | transfer | masked | cifar20 | digits | length | glad | glad-pretrained) study=$argument ;;
     --seeds=*) seeds=${argument#*=} ;;
     *) common_flag "$argument" || usage "$argument is not understood." ;;
   esac
@@ -31,7 +32,7 @@ case $study in
   transfer)
     compare 0 domains "$(echo supervised,{finetune,glad})" "${plain_tuning[@]}" \
       --config.{encoder.init_from=facebook/dinov2-small,data.image_size=56} \
-      --config.{train.{precision=bfloat16,steps=40},optimizer.learning_rate=1e-4} \
+      --config.{train.{precision=bfloat16,steps=40},optimizer.learning_rate=1e-4,strategy.weight=0.1} \
       --config.evaluation.{methods=finetune\,knn,encoders=last} \
       --config.evaluation.finetune.{epochs=3,batch_size=48,warmup_epochs=0.3} \
       --config.evaluation.finetune.{learning_rate=0.02,layer_decay=0.2}
@@ -52,8 +53,15 @@ case $study in
       evaluation.split=validation train.epochs=8,30,100
     ;;
   glad)
-    compare 0,1,2 demo "$(echo supervised,{finetune,glad})" \
-      evaluation.split=validation strategy.weight=0,0.0001,0.001,0.01,0.1
+    compare 0,1,2,3,4 demo "$(echo supervised,{finetune,glad})" \
+      evaluation.split=validation strategy.weight=0.001,0.01
+    ;;
+  glad-pretrained)
+    compare 0 domains "$(echo supervised,{finetune,glad})" \
+      evaluation.split=validation optimizer.learning_rate=1e-5 strategy.weight=0.001,0.01,0.1 \
+      --config.{encoder.init_from=facebook/dinov2-small,data.image_size=56} \
+      --config.{train.steps=40,optimizer.train_last_blocks=0} \
+      --config.evaluation.{tasks=2\,3,encoders=last,scope=per_task}
     ;;
   *) usage "Name the study." ;;
 esac

@@ -50,6 +50,7 @@ def view(files: SharedFolder) -> SharedFolder:
     config, kept = record["config"], ["train.whiten_from", "scenario.grows", "data.cropping"]
     config["train"]["whiten_from"] = "last_block"
     config["data"].update(cropping="own", interpolation="bicubic")
+    kept += ["strategy.weight"] if config["strategy"]["name"] == "glad" else []
     is_adapting = config["train"].get("protect_start") and config["scenario"]["kind"] != "stream"
     if is_adapting:  # `adapt` has other defaults now.
         kept += ["objective.temperature"]

@@ -22,7 +22,7 @@ class GLAD(Strategy):
     where a[l, i] is the attention entropy of head i in layer l, without that layer's adapter.
     """
 
-    weight: NonNegative = 0.1
+    weight: NonNegative = 0.001  # 0.1 costs DINOv2-S ten points (docs/results.md).
     epsilon: Positive = 0.1
     entropy_weight: NonNegative = 0.01  # λ
     entropy_power: Positive = 1.0
