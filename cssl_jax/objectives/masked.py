@@ -114,7 +114,10 @@ class MAE(Masked):
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not encoder.can_drop_patches:
-            return "it drops patches, so encoder.name or .init_from must be a plain ViT or CLIP"
+            return (
+                "it drops patches, so encoder.name or .init_from must be a ViT with a class token "
+                "and no rotary positions"
+            )
         if encoder.registers:
             return "its decoder has no place for registers, so choose a model without them"
         if self.decoder_width % self.decoder_heads:

@@ -98,7 +98,7 @@ def test_a_second_pass_skips_what_is_finished(photos, command, commands, tmp_pat
 
 @pytest.mark.parametrize(
     ("study", "runs"),
-    [("cifar20", 4), ("digits", 32), ("length", 12), ("glad", 6), ("order", 16), ("transfer", 2)],
+    [("cifar20", 4), ("digits", 32), ("length", 12), ("glad", 3), ("order", 16), ("transfer", 2)],
 )
 def test_a_studys_strategies_share_a_recipe(study, runs, commands, plans):
     found, first = dict(plans(commands(study, "--seeds=3", script="evidence.sh"))), {}
