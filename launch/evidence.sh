@@ -53,7 +53,7 @@ case $study in
       evaluation.split=validation train.epochs=8,30,100
     ;;
   glad)
-    compare 0,1,2,3,4 demo "$(echo supervised,{finetune,glad})" \
+    compare 0,1,2,3,4,5,6,7,8,9 demo "$(echo supervised,{finetune,glad})" \
       evaluation.split=validation strategy.weight=0.001,0.01
     ;;
   glad-pretrained)

@@ -21,6 +21,7 @@ from cssl_jax.models import Model
 from cssl_jax.objectives.base import Forward, Objective, TaskEnd
 from cssl_jax.ops import losses, parallel
 from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskStart
+from cssl_jax.system import hosts
 from cssl_jax.training.optimizers import Optimizer, freeze
 from cssl_jax.training.state import TrainState, require_storable
 
@@ -123,15 +124,20 @@ class TrainStep:
         return self.apply(state, self.augment(state, batch))
 
     def seconds(self, state: TrainState, batch_size: int) -> float:
-        """Of a step on blank images, after one that compiles. Every host must call it."""
+        """Of a step on blank images. Every host must call it.
+
+        It is the best of a few turns, since the first compiles and the next still claim memory.
+        """
         state = parallel.replicate(state)
         batch = self.views.batch_like(batch_size // jax.process_count())
-        for count in 1, 1 if jax.default_backend() == "cpu" else 10:
+        count, turns = 1 if jax.default_backend() == "cpu" else 10, list[float]()
+        while hosts.from_first(lambda: len(turns) < 8 and sum(turns[1:]) < 10):
             began = time.perf_counter()
             for _ in range(count):
                 state, _ = self.compiled(state, batch)
             jax.block_until_ready(state)
-        return (time.perf_counter() - began) / count
+            turns.append(time.perf_counter() - began)
+        return min(turns) / count
 
     def release_compiled(self) -> None:
         vars(self).pop("compiled", None)
