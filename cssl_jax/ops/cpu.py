@@ -52,9 +52,8 @@ def _padded(x: Array, kernel: Array) -> Array:
 @jax.custom_vjp
 def _by_shifts(x: Array, kernel: Array) -> Array:
     """A sum of shifted maps, which fuses into one loop. XLA's grouped one is 15 times slower."""
-    padded, (rows, columns) = jax.lax.optimization_barrier(_padded(x, kernel)), x.shape[1:3]
-    cells = np.ndindex(kernel.shape[:2])
-    terms = [padded[:, i : i + rows, j : j + columns] * kernel[i, j] for i, j in cells]
+    taps = _taps(jax.lax.optimization_barrier(_padded(x, kernel)), len(kernel), 1, (0, 0))
+    terms = [tap * cell for tap, cell in zip(taps, jax.lax.collapse(kernel, 0, 2), strict=True)]
     return jax.lax.optimization_barrier(sum(terms[1:], terms[0]))
 
 

@@ -106,8 +106,7 @@ def announce(
         seconds = _seconds(run, plan, store, coming, len(stages), steps)
         log.info("It should take about %s in all.", _in_words(seconds + time.monotonic() - began))
     elif plan.trains_weights and steps * plan.train.batch_size >= _LONG:
-        classes = [[c for i in stage for c in run.tasks[i]["classes"]] for stage in run.stages[:2]]
-        _announce_cost(plan, [sorted({*own}) for own in classes], steps)
+        _announce_cost(plan, [*map(run.stage_classes, range(len(run.stages))[:2])], steps)
 
 
 def _announce_cost(plan: Plan, classes: Sequence[Sequence[int]], steps: int) -> None:

@@ -289,6 +289,9 @@ class RunStore:
         only_scores = not self.record["config"]["train"]["epochs"] and self.has_encoder(None)
         return only_scores or bool(self.history.rollbacks)
 
+    def stage_classes(self, stage: int) -> list[int]:
+        return sorted({c for i in self.stages[stage] for c in self.tasks[i]["classes"]})
+
     def is_finished(self) -> bool:
         """Whether every task is learned. Scores may still be missing."""
         return self.has_encoder(self.encoder_tasks[-1])

@@ -83,7 +83,9 @@ class Training(contextlib.AbstractContextManager):
         """Saves the stage's end, or with None one that leaves no trace. Returns its own parts."""
         step = self._plans[stage].train_step
         if not self.has_ended(stage):
-            state = state or step.pass_over(self._before(stage), stage, self._classes(stage))
+            state = state or step.pass_over(
+                self._before(stage), stage, self._run.stage_classes(stage)
+            )
             monitor.skip_to(sum(self._run.steps[: stage + 1]))
             trainer = self._trainer(stage, monitor)
             with trainer.saving_on_signal():
@@ -157,7 +159,7 @@ class Training(contextlib.AbstractContextManager):
                 lost[0],
             )
             for each in lost:
-                state = plan.train_step.pass_over(state, each, self._classes(each))
+                state = plan.train_step.pass_over(state, each, self._run.stage_classes(each))
             state = state.interpolated(self._previous(stage), 0)
         return state
 
@@ -177,7 +179,4 @@ class Training(contextlib.AbstractContextManager):
         stages, step = at.task + 1, plan.train_step
         if not plan.plugins and not step.objective.classifies:  # No other state grows with tasks.
             stages = min(stages, 3)
-        return step.state_like([*map(self._classes, range(stages))], at.ended)
-
-    def _classes(self, stage: int) -> list[int]:
-        return sorted({c for i in self._run.stages[stage] for c in self._run.tasks[i]["classes"]})
+        return step.state_like([*map(self._run.stage_classes, range(stages))], at.ended)
