@@ -24,7 +24,7 @@ T = TypeVar("T")
 Work = Callable[[int], object]  # Does that many steps, and returns whatever JAX still works on.
 
 _PACKAGES = ("jax", "jaxlib", "flax", "torch", "torchvision", "timm", "pillow", "numpy")
-_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 20, 3, 15
+_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 45, 3, 15
 
 
 class _OutOfTime(BaseException):

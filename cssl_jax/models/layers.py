@@ -125,21 +125,36 @@ class BatchNorm(nn.Module):
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         running_var = self.variable("batch_stats", "var", jnp.ones, channels)
         if train:
-            axes = tuple(range(1, x.ndim - 1))
-            mean = parallel.mean(x.mean(axes, keepdims=True))
-            var = parallel.mean(((x - mean) ** 2).mean(axes, keepdims=True))
+            mean, var = _moments(x)
             count = parallel.global_size(math.prod(x.shape[1:-1]))
             for running, per_view in (running_mean, mean), (running_var, var * count / (count - 1)):
                 for value in per_view.reshape(-1, channels):
                     running.value = self.decay * running.value + (1 - self.decay) * value
         else:
             mean, var = running_mean.value, running_var.value
-        gain = jax.lax.rsqrt(var + self.epsilon)
-        if not self.affine:
-            return ((x - mean) * gain).astype(dtype)
-        gain *= self.param("scale", nn.initializers.ones, channels, float)
-        bias = self.param("bias", nn.initializers.zeros, channels, float)
-        return ((x - mean) * gain + bias).astype(dtype)
+        gain, bias = jax.lax.rsqrt(var + self.epsilon), 0.0
+        if self.affine:
+            gain *= self.param("scale", nn.initializers.ones, channels, float)
+            bias = self.param("bias", nn.initializers.zeros, channels, float)
+        return (x * gain + (bias - mean * gain)).astype(dtype)
+
+
+def _mean(x: Array) -> Array:
+    return parallel.mean(x.mean(tuple(range(1, x.ndim - 1)), keepdims=True))
+
+
+@jax.custom_jvp
+def _moments(x: Array) -> tuple[Array, Array]:
+    """Of each view and channel. With its own derivative, x - mean is never written to memory."""
+    mean = _mean(x)
+    return mean, _mean((x - mean) ** 2)
+
+
+@_moments.defjvp
+def _moments_jvp(given: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    [x], [dx] = given, tangents
+    (mean, var), dmean = _moments(x), _mean(dx)
+    return (mean, var), (dmean, 2 * (_mean(x * dx) - mean * dmean))
 
 
 class MLP(nn.Module):

@@ -144,28 +144,38 @@ def _suits_winograd(kernel: Array, stride: int, padding: int) -> bool:
 def _fastest(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     if _suits_winograd(kernel, stride, padding):
         return _winograd(x, kernel)
-    if x.shape[-1] == 3 and kernel.shape[-1] <= 32:  # A narrow stem: XLA's is six times slower.
-        return _by_patches(x, kernel, stride, padding)
+    if kernel.shape[-1] <= 16 and (x.shape[2] + 2 * padding - len(kernel)) // stride % 2:
+        return _in_pairs(x, kernel, stride, padding)
     return _plain(x, kernel, stride, padding)
+
+
+def _in_pairs(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    """Two outputs side by side count as one with twice the channels. XLA is slow with so few."""
+    shifted = [jnp.pad(kernel, [(0, 0), (i, stride - i), (0, 0), (0, 0)]) for i in (0, stride)]
+    y = jax.lax.conv_general_dilated(
+        *(x, jnp.concatenate(shifted, axis=-1), (stride, 2 * stride), [(padding, padding)] * 2),
+        dimension_numbers=_LAYOUT,
+    )
+    return y.reshape(*y.shape[:2], -1, kernel.shape[-1])
 
 
 convolve = jax.custom_vjp(_fastest, nondiff_argnums=(2, 3))
 
 
 def _forward(x: Array, kernel: Array, stride: int, padding: int) -> tuple[Array, Any]:
+    x = jax.lax.optimization_barrier(x)  # Or XLA computes it again for each shape that it takes.
     return _fastest(x, kernel, stride, padding), (x, kernel)
 
 
 def _backward(stride: int, padding: int, saved: Any, dy: Array) -> tuple[Array, Array]:
-    x, kernel = saved
+    (x, kernel), dy = saved, jax.lax.optimization_barrier(dy)
     if _suits_winograd(kernel, stride, padding):
         _, transposed = jax.vjp(functools.partial(_winograd, x), kernel)
         return _winograd(dy, kernel[::-1, ::-1].mT), transposed(dy)[0]
-    if stride > 1 and len(kernel) > 1:
-        dx = _strided_input_gradient(dy, kernel, stride, padding, x.shape[1])
+    if stride == 1:
+        dx = _fastest(dy, kernel[::-1, ::-1].mT, 1, len(kernel) - 1 - padding)
     else:
-        linear = functools.partial(_plain, kernel=kernel, stride=stride, padding=padding)
-        [dx] = jax.linear_transpose(linear, x)(dy)
+        [dx] = jax.linear_transpose(lambda x: _plain(x, kernel, stride, padding), x)(dy)
     return dx, _kernel_gradient(x, dy, len(kernel), stride, padding)
 
 
@@ -180,7 +190,7 @@ def _winograd(x: Array, kernel: Array) -> Array:
     images, side, _, inputs = x.shape
     m = min((2, 3, 4), key=lambda m: -(-side // m) * (m + 2))
     grid, size = -(-side // m), m + 2
-    count = math.gcd(images, 1 << (256 // grid**2).bit_length())
+    count = math.gcd(images, 1 << (128 // grid**2).bit_length())
     a, g, b = _powers(size, m).T, _powers(size, 3), np.linalg.inv(_powers(size, size)).T
     a, g, b = (np.kron(each, each).astype(x.dtype) for each in (a, g, b))
     weights = (g @ kernel.reshape(9, -1)).reshape(size**2, inputs, -1)
@@ -219,30 +229,15 @@ def _kernel_gradient(x: Array, dy: Array, size: int, stride: int, padding: int) 
     rows = max(_CHUNK // (size * size * inputs), 8 * outputs)  # Enough to outweigh the sum.
     count = math.gcd(images, 1 << max(0, rows // side**2).bit_length())
 
-    def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-        patches = _patches(chunk[0], size, stride, padding).reshape(-1, size * size * inputs)
-        return total + chunk[1].reshape(-1, outputs).T @ patches, None
+    # XLA gives a product with so small a result one core, so several are summed side by side.
+    sums = jnp.zeros((math.gcd(count, 4), outputs, size * size * inputs), x.dtype)
+
+    def add(sums: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        patches = _patches(chunk[0], size, stride, padding).reshape(len(sums), -1, sums.shape[-1])
+        return sums + chunk[1].reshape(len(sums), -1, outputs).mT @ patches, None
 
     chunks = x.reshape(-1, count, *x.shape[1:]), dy.reshape(-1, count, *dy.shape[1:])
-    total, _ = jax.lax.scan(add, jnp.zeros((outputs, size * size * inputs), x.dtype), chunks)
-    return total.T.reshape(size, size, inputs, outputs)
-
-
-def _strided_input_gradient(
-    dy: Array, kernel: Array, stride: int, padding: int, side: int
-) -> Array:
-    """One dense convolution gives all stride² phases. XLA would convolve mostly zeros."""
-    size, _, inputs, outputs = kernel.shape
-    reach = -(-size // stride)
-    kernel = jnp.pad(kernel, [(0, reach * stride - size)] * 2 + [(0, 0)] * 2)
-    kernel = kernel.reshape(reach, stride, reach, stride, inputs, outputs)[::-1, :, ::-1]
-    kernel = kernel.transpose(0, 2, 5, 1, 3, 4).reshape(reach, reach, outputs, -1)
-    phases = _plain(dy, kernel, 1, reach - 1)
-    images, grid = phases.shape[:2]
-    dx = phases.reshape(images, grid, grid, stride, stride, inputs).swapaxes(2, 3)
-    dx = dx.reshape(images, grid * stride, grid * stride, inputs)
-    edges = (-padding, side + padding - grid * stride, 0)
-    return jax.lax.pad(dx, jnp.zeros((), dx.dtype), [(0, 0, 0), edges, edges, (0, 0, 0)])
+    return jax.lax.scan(add, sums, chunks)[0].sum(0).T.reshape(size, size, inputs, outputs)
 
 
 def max_pool(x: Array) -> Array:
