@@ -46,7 +46,7 @@ class Anchor(Strategy):
         views = step.augment(batch, augment_key).views[:1]
         # With the stored statistics, which these images must not change.
         now, _ = step.forward.model.apply("encoder", views, train=False)
-        then, _ = step.state["teacher"].apply("encoder", views, train=False)
+        then, _ = step.sharing_frozen(step.state["teacher"]).apply("encoder", views, train=False)
         return step.forward.plus(anchor=self.weight * (1 - losses.cosine(now, then)))
 
 

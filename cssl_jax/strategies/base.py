@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
+import jax
 from jax import Array
 
 from cssl_jax.data.batch import Batch
@@ -47,6 +48,7 @@ class Step:
         key: The same on every device, and new for each hook and step.
         augment: `augment(batch, key)` gives a batch with new random views.
         own_images: How many images this device had before `prepare`, which may add others.
+        frozen: The encoder's layers that this task does not train.
     """
 
     batch: Batch
@@ -55,6 +57,7 @@ class Step:
     key: Array
     augment: Callable[[Batch, Array], Batch]
     own_images: int
+    frozen: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +76,12 @@ class StepLoss(Step):
         if "features" in self.forward.outputs:
             return self.forward.outputs["features"]
         return self.forward.model.apply("encoder", self.batch.views, train=True)[0]
+
+    def sharing_frozen(self, teacher: Model) -> Model:
+        """A copy of the model from the task's start, whose frozen layers are then computed once."""
+        own = jax.lax.stop_gradient(self.forward.model.params["encoder"])
+        encoder = teacher.params["encoder"] | {name: own[name] for name in self.frozen}
+        return teacher.replace(params=teacher.params | {"encoder": encoder})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +168,7 @@ class WithTeacher(Strategy):
 
     def ask_teacher(self, step: StepLoss) -> Array:
         """This step's views, passed through the teacher's parts."""
-        x = step.batch.views
+        x, teacher = step.batch.views, step.sharing_frozen(step.state["teacher"])
         for part in self.teacher_parts:
-            x, _ = step.state["teacher"].apply(part, x, train=self.teacher_statistics == "batch")
+            x, _ = teacher.apply(part, x, train=self.teacher_statistics == "batch")
         return x

@@ -227,8 +227,9 @@ class TrainStep:
 
     def _context(
         self, state: TrainState, batch: Batch, purpose: int, own: int
-    ) -> tuple[Batch, Any, Objective, Array, Callable[[Batch, Array], Batch], int]:
-        return batch, state.strategy, self.objective, state.key(purpose), self.views.augment, own
+    ) -> tuple[Batch, Any, Objective, Array, Callable[[Batch, Array], Batch], int, tuple[str, ...]]:
+        key = state.key(purpose)
+        return batch, state.strategy, self.objective, key, self.views.augment, own, state.frozen
 
     def _rates(self, state: TrainState, batch_size: int) -> tuple[Array, Params]:
         """The scheduled learning rate, and the rate of each tensor."""

@@ -16,8 +16,9 @@ from cssl_jax.ops.buffers import Memory
 from cssl_jax.runs.run import Run
 from cssl_jax.strategies import osiris
 from cssl_jax.strategies.anchor import dead_leaves
-from cssl_jax.strategies.base import Step
+from cssl_jax.strategies.base import Step, StepLoss
 from cssl_jax.training.monitor import Monitor
+from cssl_jax.training.optimizers import freeze
 
 
 def numbered(task, count, batch=4):
@@ -191,6 +192,23 @@ def test_anchor_holds_the_features_of_dead_leaves_to_the_tasks_start(float64):
     assert metrics["loss/anchor"] == pytest.approx(7 * (1 - cosines.mean()), 1e-6)
     later = train_step.begin_task(train_step.end_task(state, list), 2, 4, 2).strategy["teacher"]
     np.testing.assert_array_equal(tiny.flat(later), tiny.flat(state.model.only("encoder")))
+
+
+@pytest.mark.parametrize("strategy", ["anchor", "less_forget"])
+def test_a_teacher_that_shares_the_frozen_layers_gives_the_same_step(strategy, monkeypatch):
+    changes = tiny.VIT | {"optimizer.train_last_blocks": 1}
+    train_step = tiny.train_step(f"simclr,{strategy}", changes)
+    state = second_task(train_step)
+    params = freeze(state.frozen, state.model.params, moved(state.model).params)
+    state = state.replace(model=state.model.replace(params=params))
+
+    def step():
+        return tiny.flat(tiny.on_devices(train_step.apply)(state, tiny.batch(1))[1])
+
+    shared = step()
+    monkeypatch.setattr(StepLoss, "sharing_frozen", lambda _, teacher: teacher)
+    assert state.frozen
+    np.testing.assert_allclose(shared, step(), rtol=1e-5)
 
 
 def test_dead_leaves_have_the_spectrum_of_photographs():
