@@ -124,36 +124,42 @@ class BatchNorm(nn.Module):
         x = x.astype(jnp.promote_types(dtype, jnp.float32))
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         running_var = self.variable("batch_stats", "var", jnp.ones, channels)
+        # For maps, never forming x - mean saves passes over memory. A head's inputs can be nearly
+        # alike, and would lose digits.
+        is_map = x.ndim > 3
         if train:
-            mean, var = _moments(x)
+            mean, var = _uncentred_moments(x) if is_map else _moments(x)
             count = parallel.global_size(math.prod(x.shape[1:-1]))
             for running, per_view in (running_mean, mean), (running_var, var * count / (count - 1)):
                 for value in per_view.reshape(-1, channels):
                     running.value = self.decay * running.value + (1 - self.decay) * value
         else:
             mean, var = running_mean.value, running_var.value
-        gain, bias = jax.lax.rsqrt(var + self.epsilon), 0.0
+        gain, bias = jax.lax.rsqrt(var + self.epsilon), jnp.zeros((), x.dtype)
         if self.affine:
             gain *= self.param("scale", nn.initializers.ones, channels, float)
             bias = self.param("bias", nn.initializers.zeros, channels, float)
-        return (x * gain + (bias - mean * gain)).astype(dtype)
+        y = x * gain + (bias - mean * gain) if is_map else (x - mean) * gain + bias
+        return y.astype(dtype)
 
 
 def _mean(x: Array) -> Array:
     return parallel.mean(x.mean(tuple(range(1, x.ndim - 1)), keepdims=True))
 
 
-@jax.custom_jvp
 def _moments(x: Array) -> tuple[Array, Array]:
-    """Of each view and channel. With its own derivative, x - mean is never written to memory."""
+    """Of each view and channel."""
     mean = _mean(x)
     return mean, _mean((x - mean) ** 2)
 
 
-@_moments.defjvp
+_uncentred_moments = jax.custom_jvp(_moments)
+
+
+@_uncentred_moments.defjvp
 def _moments_jvp(given: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     [x], [dx] = given, tangents
-    (mean, var), dmean = _moments(x), _mean(dx)
+    (mean, var), dmean = _uncentred_moments(x), _mean(dx)
     return (mean, var), (dmean, 2 * (_mean(x * dx) - mean * dmean))
 
 
