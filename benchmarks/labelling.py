@@ -4,7 +4,7 @@
 
 Each RUN is a finished run of `adapt` on a folder with train/ and test/. A seed draws nine tenths of
 the training images, which are the unlabelled ones, and whose true classes stand in for a person's
-labels. Every figure is on the test images, in percent. docs/labels.md has the tables.
+labels. Every figure is on the test images, in percent.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Every fifth class of CIFAR-100 in five tasks: a run on photographs that two CPU cores can do.
 
-    cssl-jax train --config=cifar20:moco,cassle --config.data.path=cifar20/
+    cssl-jax sweep --config=cifar20 --config.data.path=cifar20/ --workdir=runs/cifar20 \\
+        --seeds=0,1 --methods=moco,{finetune,cassle,augneg,joint}
 
 `cifar20/` holds `train/<class>/` and `test/<class>/`, at 32 px. docs/results.md has what to expect.
 """

@@ -53,56 +53,45 @@ class Step:
         raise NotImplementedError
 
 
-class AugNeg(Step):
-    """MoCo with AugNeg's two losses, LARS, the momentum network and the two queues."""
+class MoCo(Step):
+    """With LARS, the momentum network and the queue. A schedule may set `rate` and `decay`."""
 
     def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
         super().__init__(train_step, state, bench)
-        self.strategy = cast(CaSSLe, train_step.strategy)
         self.momentum = convert(state.objective["momentum"], self.device).requires_grad_(False)
-        self.teacher = convert(state.strategy["teacher"], self.device).requires_grad_(False)
-        self.teacher.train(self.strategy.teacher_statistics == "batch")
         self.followed = [w for name in self.momentum for w in self.model[name].parameters()]
-        self.queues = [
-            torch.tensor(np.asarray(own["queue"].entries), device=self.device)
-            for own in (state.objective, state.strategy)
-        ]
-        self.pointer, self.contrast = 0, queue_nce
+        self.queues = [self.queue_of(state.objective)]
+        self.pointer, self.contrast, self.decay = 0, queue_nce, self.objective.ema_decay[0]
         self.sgd = torch.optim.SGD(self.weights, self.rate, self.settings.momentum, fused=True)
 
+    def queue_of(self, state: Any) -> Tensor:
+        return torch.tensor(np.asarray(state["queue"].entries), device=self.device)
+
     def compile(self) -> None:
-        for network in self.model, self.momentum, self.teacher:
+        for network in self.model, self.momentum:
             network["encoder"] = torch.compile(network["encoder"], dynamic=False)
         self.contrast = torch.compile(queue_nce, dynamic=False)
 
-    def __call__(self, views: list[Tensor]) -> Tensor:
-        def unit(outputs: list[Tensor]) -> Tensor:
-            return functional.normalize(torch.stack(outputs).float(), dim=-1)
-
-        def embed(network: nn.ModuleDict) -> Tensor:
-            return unit([network["projector"](network["encoder"](view)) for view in views])
-
+    def embed(self, network: nn.ModuleDict, views: list[Tensor]) -> Tensor:
         with self.autocast():
-            z = embed(self.model)
-            p = unit([self.model["distill_predictor"](view) for view in z])
-            with torch.no_grad():
-                k, f = embed(self.momentum), embed(self.teacher)
+            return _l2_normalize([network["projector"](network["encoder"](x)) for x in views])
 
-        # View a meets the queues of view b.
-        l1 = self.contrast(z.flip(0), k, self.queues, self.objective.temperature)
-        l2 = self.contrast(p.flip(0), f.flip(0), self.queues, self.objective.temperature)
-        loss = l1 + self.strategy.distill_weight * l2
+    def loss(self, z: Tensor, views: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The loss, and what each queue takes. View a meets the queues of view b."""
+        k = self.embed(self.momentum, views)
+        return self.contrast(z.flip(0), k, self.queues, self.objective.temperature), [k]
+
+    def __call__(self, views: list[Tensor]) -> Tensor:
+        loss, keys = self.loss(self.embed(self.model, views), views)
         self.sgd.zero_grad()
         loss.backward()
-
         with torch.no_grad():
             self._lars()
-            share = 1 - self.objective.ema_decay[0]
-            torch._foreach_lerp_(list(self.momentum.parameters()), self.followed, share)
-            size = self.queues[0].shape[1]
-            slots = (self.pointer + torch.arange(k.shape[1], device=self.device)) % size
-            self.queues[0][:, slots], self.queues[1][:, slots] = k, f
-            self.pointer += k.shape[1]
+            torch._foreach_lerp_(list(self.momentum.parameters()), self.followed, 1 - self.decay)
+            slots = self.pointer + torch.arange(len(views[0]), device=self.device)
+            for queue, new in zip(self.queues, keys, strict=True):
+                queue[:, slots % queue.shape[1]] = new
+            self.pointer += len(slots)
         return loss.detach()
 
     def _lars(self) -> None:
@@ -115,6 +104,29 @@ class AugNeg(Step):
         torch._foreach_add_(gradients, weights, alpha=decay)
         torch._foreach_mul_(gradients, q.unbind())
         self.sgd.step()
+
+
+class AugNeg(MoCo):
+    """Adds the teacher, its queue and the second loss."""
+
+    def __init__(self, train_step: TrainStep, state: TrainState, bench: Bench) -> None:
+        super().__init__(train_step, state, bench)
+        self.strategy = cast(CaSSLe, train_step.strategy)
+        self.teacher = convert(state.strategy["teacher"], self.device).requires_grad_(False)
+        self.teacher.train(self.strategy.teacher_statistics == "batch")
+        self.queues.append(self.queue_of(state.strategy))
+
+    def compile(self) -> None:
+        super().compile()
+        self.teacher["encoder"] = torch.compile(self.teacher["encoder"], dynamic=False)
+
+    def loss(self, z: Tensor, views: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        l1, [k] = super().loss(z, views)
+        with self.autocast():
+            p = _l2_normalize([self.model["distill_predictor"](view) for view in z])
+        f = self.embed(self.teacher, views)
+        l2 = self.contrast(p.flip(0), f.flip(0), self.queues, self.objective.temperature)
+        return l1 + self.strategy.distill_weight * l2, [k, f]
 
 
 class AdamWStep(Step):
@@ -224,6 +236,10 @@ class SimMIM(Masked):
             predictions = self.model["decoder"](swin.norm(swin.layers(x)).flatten(1, 2))
         errors = (predictions.float() - _patches(images, size)).abs()
         return (errors.mean(-1) * hidden).sum() / hidden.sum()
+
+
+def _l2_normalize(outputs: list[Tensor]) -> Tensor:
+    return functional.normalize(torch.stack(outputs).float(), dim=-1)
 
 
 def _patches(images: Tensor, size: int) -> Tensor:

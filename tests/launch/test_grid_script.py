@@ -1,6 +1,7 @@
-"""launch/grid.sh and evidence.sh: their sweeps are valid, and are the cells of their tables."""
+"""The sweeps of launch/grid.sh and of the studies are valid, and are the cells of their tables."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,8 +25,8 @@ def commands(command, tmp_path):
     launch = shutil.copytree(LAUNCH, tmp_path / "launch")
     (launch / "local.sh").write_text("#!/usr/bin/env bash\nprintf '%q ' \"$@\"\necho\n")
 
-    def of(*arguments, script="grid.sh", **variables):
-        line = [launch / script, "--dry-run", *arguments]
+    def of(*arguments, **variables):
+        line = [launch / "grid.sh", "--dry-run", *arguments]
         sweeps = subprocess.check_output(line, text=True, env=os.environ | variables).splitlines()
         lines = "".join(command(*shlex.split(sweep)) for sweep in sweeps).splitlines()
         return [shlex.split(line)[3:] for line in lines if not line.startswith("Warning")]
@@ -96,13 +97,14 @@ def test_a_second_pass_skips_what_is_finished(photos, command, commands, tmp_pat
         assert tiny.results(run)["evaluations"]["linear:protocol=paper"]["final"] > 0
 
 
-@pytest.mark.parametrize(
-    ("study", "runs"),
-    [("cifar20", 4), ("digits", 32), ("length", 12), ("glad", 3), ("order", 16), ("transfer", 2)],
-)
-def test_a_studys_strategies_share_a_recipe(study, runs, commands, plans):
-    found, first = dict(plans(commands(study, "--seeds=3", script="evidence.sh"))), {}
+@pytest.mark.parametrize(("study", "runs"), [("augneg_domains", 21), ("cifar20", 8)])
+def test_a_studys_strategies_share_a_recipe(study, runs, command, plans):
+    text = (LAUNCH.parent / f"configs/{study}.py").read_text().replace("\\\\\n", "")
+    sweep = re.search("cssl-jax (sweep .*)", text)[1]
+    words = subprocess.check_output(["bash", "-c", f"echo {sweep}"], text=True).split()
+    lines = command(*words, "--dry-run").splitlines()
+    found, first = dict(plans([shlex.split(line)[3:] for line in lines])), {}
     assert len(found) == runs
     for each in found.values():
-        other = first.setdefault((each.objective_name, each.train.epochs, each.train.steps), each)
+        other = first.setdefault((each.objective_name, each.seed), each)
         assert all(key.startswith("strategy.") for key in keys.differences(other, each))
