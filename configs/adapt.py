@@ -5,7 +5,7 @@
         --config.encoder.init_from=timm/resnet18.a1_in1k --config.data.image_size=64
 
 The first fits a whitening map to frozen DINOv2-S, and the second trains the weights. When
-`photos/` has grown, the same command takes what is new. See docs/adapting.md and docs/results.md.
+`photos/` has grown, the same command takes what is new. See docs/encoder.md and docs/results.md.
 """
 
 from ml_collections import ConfigDict
@@ -19,9 +19,10 @@ def get_config(methods: str = "whiten") -> ConfigDict:
         methods += ",anchor" if trains else ",finetune"
     config = recipes.pretrained(methods)
     if (config.objective.name, config.strategy.name) == ("simclr", "anchor"):
-        config.objective.temperature = 0.07
+        config.objective.temperature = 0.07  # It scored better than 0.2, also on other images.
     config.data.min_images = 10  # Fewer new ones are too few to train weights on, and wait.
     config.encoder.init_from = "facebook/dinov2-small"
+    # Stretching equals cropping or padding on photographs, and is far better on long strips.
     config.data.update(name="folder", test_crop=1.0, fit="stretch", unreadable="skip")
     config.scenario.update(kind="auto", num_tasks=1, grows=True)
     config.evaluation.update(methods=("knn", "five_shot", "linear"), pixels="embed", compare=True)

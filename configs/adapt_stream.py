@@ -4,7 +4,7 @@
 
 When a new folder appears in `inbox/`, the same command takes it alone. The earlier folders may be
 gone by then. With `whiten` their order makes no difference. An objective that trains the weights,
-as in `adapt_stream:simclr`, comes with the strategy `anchor`. See docs/adapting.md.
+as in `adapt_stream:simclr`, comes with the strategy `anchor`. See docs/streams.md.
 """
 
 from ml_collections import ConfigDict

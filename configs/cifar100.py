@@ -3,7 +3,7 @@
     python -m cssl_jax.main --config=configs/cifar100.py:byol,cassle
     python -m cssl_jax.main --config=configs/cifar100.py:moco,augneg --config.scenario.num_tasks=10
 
-docs/reproducing.md has the paper's figures.
+See docs/research.md.
 """
 
 from ml_collections import ConfigDict

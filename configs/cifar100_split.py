@@ -2,8 +2,7 @@
 
     python -m cssl_jax.main --config=configs/cifar100_split.py:simmim,lump
 
-It pre-trains on tasks 0 to 8, and scores task 0 and the held-out task 9. docs/reproducing.md has
-the paper's figures.
+It pre-trains on tasks 0 to 8, and scores task 0 and the held-out task 9. See docs/research.md.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python -m cssl_jax.main --config=configs/domainnet.py:byol,augneg --config.data.path=domainnet/
 
 `domainnet/` holds the six folders and their `<domain>_train.txt` and `<domain>_test.txt`.
-docs/reproducing.md has the paper's figures.
+See docs/research.md.
 """
 
 from ml_collections import ConfigDict

@@ -3,8 +3,8 @@
     python -m cssl_jax.main --config=configs/folder.py --config.data.path=photos/
 
 `photos/` holds images, with or without class folders and a split, or is a CSV manifest. Labels
-only cut the tasks and score the encoder. See docs/own-data.md. In runs this short a teacher does
-not pay (docs/results.md), so the strategy is plain fine-tuning.
+only cut the tasks and score the encoder. See docs/data.md. In runs this short a teacher does
+not pay (docs/pitfalls.md), so the strategy is plain fine-tuning.
 """
 
 from ml_collections import ConfigDict

@@ -3,8 +3,7 @@
     python -m cssl_jax.main --config=configs/imagenet100.py:moco,augneg --config.data.path=imagenet/
 
 `imagenet/` holds `train/<class>/` and `val/<class>/`, for 100 classes or for all 1,000. Add
-`--config.scenario.kind=data` for the data-incremental scenario. docs/reproducing.md has the
-paper's figures.
+`--config.scenario.kind=data` for the data-incremental scenario. See docs/research.md.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,7 @@
         --config.data.path=imagenet/
 
 It pre-trains on a tenth of the images of tasks 0 to 8, and scores task 0 and the held-out task 9.
-docs/reproducing.md has the paper's figures.
+See docs/research.md.
 """
 
 from ml_collections import ConfigDict

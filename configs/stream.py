@@ -3,7 +3,7 @@
     cssl-jax train --config=configs/stream.py --config.data.path=inbox/ --workdir=runs/inbox
 
 When a new folder appears in `inbox/`, the same command trains on it alone. The earlier folders may
-be gone by then. See docs/own-data.md.
+be gone by then. See docs/streams.md.
 """
 
 from ml_collections import ConfigDict

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 ANEW = (
-    "`cssl-jax train --workdir=RUN --config.KEY=VALUE` goes on with other keys. A key that cannot "
-    "change needs a new --workdir, whose encoder.init_from can be a file in this run's encoders/."
+    "`cssl-jax train --workdir=RUN --config.KEY=VALUE` resumes the run with a changed key. If "
+    "that key cannot change within a run, start a new one, and set encoder.init_from to a file "
+    "in this run's encoders/."
 )
 _JOINERS = "\u200c\u200d"  # Invisible, but some scripts are spelt with them.
 

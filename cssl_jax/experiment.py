@@ -216,7 +216,7 @@ def _store_first_encoder(run: Run, model: Pretrained | None) -> None:
     if model:
         run.write_pretrained_record(model.record)
         if model.linear_map and run.stages:
-            log.info("Its linear map is not carried on: the run starts from the weights below it.")
+            log.info("This run starts from that encoder's weights, without its whitening map.")
         encoder = Encoder(model.model, plan.data, LinearMap.from_tensors(model.linear_map))
     else:
         encoder = Encoder(random_encoder(plan.backbone, plan.seed), plan.data)

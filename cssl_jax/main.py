@@ -56,14 +56,17 @@ def _run(argv: Sequence[str]) -> int:
         console.show_error(explain(error))
         return 2
     except KeyboardInterrupt as stop:
-        print("\nStopped. The same command goes on from what was saved.", file=sys.stderr)
+        print("\nStopped. Run the same command to resume from what was saved.", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
     except Exception as error:
         if not hosts.are_several():
             raise
         if xla_status(error):
             console.show_error(first_line(error))
-            print("A host may be lost. Start all again to go on.", file=sys.stderr)
+            print(
+                "Another host may have failed. To resume, start the command again on all hosts.",
+                file=sys.stderr,
+            )
         else:
             traceback.print_exc()
         return 1

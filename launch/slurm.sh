@@ -5,7 +5,10 @@
 #   launch/slurm.sh [--dry-run] [--gpus-per-node=1] [--SBATCH-OPTION[=VALUE]...] -- ARGUMENT...
 #   launch/slurm.sh --nodes=2 --gpus-per-node=4 --time=12:00:00 -- --config=cifar100
 #
-# What follows -- goes to cssl-jax. The checkout must be on storage that the nodes share.
+# What follows -- goes to cssl-jax. The checkout must be on storage that the nodes share, and a
+# requeued job runs its code as it is by then. Five minutes before the time limit the tasks save and
+# exit, so --time must be at least 10 minutes. Under PreemptMode=CANCEL, submit the job again. Under
+# a small disk quota, first point XDG_CACHE_HOME, TFDS_DATA_DIR and CSSL_VENV to scratch space.
 set -euo pipefail
 # shellcheck source=launch/commands.sh
 source "$(dirname "$0")/commands.sh"

@@ -7,6 +7,10 @@
 #
 # `start` copies this checkout, installs it and leaves it running. What follows -- goes to
 # cssl-jax. `status` shows the end of each worker's log, and `stop` saves and ends the run.
+#
+# Paths are the workers', from ~/cssl-jax, so keep a config of your own in configs/. For several
+# workers, first run `ssh-add ~/.ssh/google_compute_engine`. The TPU's service account must be able to
+# write to the bucket. `gcloud compute tpus tpu-vm`, which this calls, does not cover TPU7x and later.
 set -euo pipefail
 # shellcheck source=launch/commands.sh
 source "$(dirname "$0")/commands.sh"

@@ -409,9 +409,9 @@ def test_a_last_task_without_two_classes_says_how_to_get_a_score(adapt, photos, 
     shutil.rmtree(tmp_path / "inbox/a")
     tiny.write_folders(tmp_path / "inbox/b", classes=1, size=(9, 9))
     text = command(*adapt(tmp_path / "inbox", changes={}, config="adapt_stream"))
-    assert "is not known" in text and "100.0" not in text and "mean" not in text
+    assert "not been measured" in text and "100.0" not in text and "mean" not in text
     text = command(*adapt(tmp_path / "inbox/b", "one", {"optimizer.low_rank": 2}))
-    assert "is not known" in text and "100.0" not in text and "trains no weights" in text
+    assert "not been measured" in text and "100.0" not in text and "trains no weights" in text
 
 
 def test_a_whitened_export_keeps_its_map_as_a_start(adapt, photos, command, tmp_path):

@@ -113,7 +113,12 @@ def test_the_examples_in_the_docs(release, photos, tmp_path, monkeypatch):
         f"demo:{each}": tiny.config(each, changes) for each in ("moco,finetune", "byol,augneg")
     }
     monkeypatch.setattr(cssl_jax, "load_config", small.get)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/research.md").read_text(), re.DOTALL)
+    blocks += [
+        (ROOT / "docs/own_objectives.py").read_text(),
+        "cssl_jax.run(config, 'runs/rotation', objective=Rotation())",
+        "cssl_jax.run(cssl_jax.load_config('demo:byol,augneg'), 'runs/align', objective=Align())",
+    ]
     if release != "this":
         blocks = [(ROOT / f"tests/recorded/{release}/examples.txt").read_text()]
     exec("\n".join(blocks), {"__name__": __name__})

@@ -1,4 +1,4 @@
-"""`run(callbacks=...)`, also with the trackers that docs/extending.md shows, offline."""
+"""`run(callbacks=...)`, also with the trackers that docs/research.md names, offline."""
 
 import json
 import os

@@ -19,6 +19,22 @@ from cssl_jax.runs.run import Run
 ROOT = Path(__file__).parents[1]
 # Colab's kernel has imported these before the first cell.
 PRELOADED = "import matplotlib.pyplot, numpy, pandas, PIL.Image"
+# In place of the public model, which tests/test_quick_start.py downloads.
+TINY_ENCODER = " ".join(
+    f"--config.{each}"
+    for each in [
+        "encoder.init_from=",
+        "encoder.name=resnet18",
+        "encoder.pooling=mean",
+        "encoder.depths=1",
+        "encoder.width=6",
+        "data.image_size=8",
+        "data.mean=0,0,0",
+        "data.std=1,1,1",
+        "evaluation.methods=knn",
+        "evaluation.report=False",
+    ]
+)
 AFTERWARDS = """
 from importlib.metadata import version
 import tensorflow, tensorflow_datasets
@@ -32,22 +48,34 @@ def read():
     return nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4)
 
 
+def as_texts(settings):
+    return {key: str(value) for key, value in settings.items()}
+
+
+def replace(notebook, old, new):
+    [cell] = [cell for cell in notebook.cells if old in cell.source]
+    cell.source = cell.source.replace(old, new)
+
+
 def run(notebook, photos, folder, **options):
-    changes = {key: str(value) for key, value in tiny.SETTINGS.items()}
+    changes = as_texts(tiny.SETTINGS)
     changes["evaluation.methods"] = "linear"
     changes |= {"data.name": "folder", "data.path": str(photos), "scenario.class_order": "natural"}
     shrink = f"""
     from cssl_jax.config import keys, schema
     known = schema.flatten(config.to_dict())
-    keys.override(config, {{k: v for k, v in {changes!r}.items() if k in known}})
-    config.evaluation.report = name == "demo:moco,augneg"  # The one that is shown.
+    changes = {changes!r} | ({as_texts(tiny.VIT)!r} if "glad" in name else {{}})
+    keys.override(config, {{k: v for k, v in changes.items() if k in known}})
+    config.evaluation.report = "glad" in name  # The one that is shown.
     return config\n"""
-    [cell] = [cell for cell in notebook.cells if "\n    return config\n" in cell.source]
-    cell.source = cell.source.replace("\n    return config\n", shrink)
+    replace(notebook, "\n    return config\n", shrink)
+    replace(notebook, "--config.data.image_size=56", TINY_ENCODER)
     nbclient.execute(notebook, cwd=str(folder), timeout=900, **options)
 
     printed = json.dumps([cell.get("outputs") for cell in notebook.cells])
-    assert all(words in printed for words in ("moco, KeepDirections", "image/png", "(2, 6)"))
+    assert all(words in printed for words in ("moco, augneg", "image/png", "(2, 6)"))
+    assert len((folder / "labels.csv").read_text().splitlines()) == 1001
+    assert (folder / "classifier.onnx").exists() and Run.open(folder / "runs/glad").is_finished()
     assert Run.open(folder / "runs/augneg-moco-cifar100").is_finished()
     return printed
 
@@ -79,11 +107,8 @@ def as_in_colab(environment, folder):
 
     notebook, cell = read(), nbformat.v4.new_code_cell
     # Two more runs would use no other package, and tests/test_notebook.py makes them.
-    cells = [each for each in notebook.cells if not each.source.startswith("for strategy in")]
-    assert len(cells) == len(notebook.cells) - 1
-    for each in cells:
-        each.source = each.source.replace('"finetune", "cassle", ', "")
-    notebook.cells = [cell(PRELOADED), *cells, cell(AFTERWARDS)]
+    replace(notebook, '"finetune", "cassle", ', "")
+    notebook.cells = [cell(PRELOADED), *notebook.cells, cell(AFTERWARDS)]
     printed = run(notebook, tiny.write_folders(folder / "photos"), content, kernel_name="colab")
     assert "restart" not in printed
     print("The notebook ran from its first cell among Colab's packages.")

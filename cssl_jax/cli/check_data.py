@@ -93,7 +93,10 @@ def _overview(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> list[str
     named = f"Classes: {len(classes):,} ({some(classes, 10)})" if classes else "Classes: none"
     lines = [f"Data: {dataset.about}", counts, named]
     if not len(test):
-        lines.append("No accuracy can be measured on them. See evaluation.transfer.path.")
+        lines.append(
+            "No accuracy can be measured on them. To score on other, labelled images, set "
+            "evaluation.transfer.path."
+        )
     return lines
 
 
@@ -124,11 +127,17 @@ def _pixels(data: Dataset, train: np.ndarray, test: np.ndarray, workers: int) ->
         return [[f"The test images could not be compared with the training images. {error}"]], []
     same = [f"{data.name(scored)} = {data.name(trained)}" for scored, trained in identical]
     near = [f"{data.name(scored)} ~ {data.name(trained)}" for scored, trained in alike]
-    warning = "Warning: images that come out nearly blank. See data.pixel_range and data.bands"
+    warning = (
+        "Images that look nearly blank. If they should not, check data.pixel_range and data.bands"
+    )
     return [
         ["No test image is identical to a training image."] if len(test) and not same else [],
         _section("Test images identical to a training image, which inflates the scores", same),
-        _section("Test images that are near-duplicates. A column group keeps such together", near),
+        _section(
+            "Test images that nearly equal a training image (a table's column `group` keeps them "
+            "apart from training)",
+            near,
+        ),
         _section(warning, [data.name(i) for i in blank], most=10),  # Sea, say, is rightly so.
     ], blank
 
@@ -144,7 +153,9 @@ def _small_classes(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> lis
 
 def _verdict(refusals: Sequence[str]) -> list[str]:
     reasons = [f"  {line}" for refusal in refusals for line in refusal.split("\n")]
-    return ["Training would not start:", *reasons] if reasons else ["Training would start."]
+    return (
+        ["Training would not start:", *reasons] if reasons else ["Nothing here prevents training."]
+    )
 
 
 def _section(title: str, lines: Sequence[str], most: int | None = None) -> list[str]:

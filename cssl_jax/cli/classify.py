@@ -51,10 +51,10 @@ def classify(
 
     notes = [*range_note(opened, others.encoder), *known.notes, *asked.notes, *learned.notes]
     lines = [*map(printable, dict.fromkeys(notes)), chosen.about, *about, ""]
-    if probe.threshold > -1:
+    if unknown := count - is_known.sum():
         lines.append(
-            f"Unlike every class, and so without a label: {count - is_known.sum():,} of "
-            f"{number_of(count, 'image')}. Their similarity is below {probe.threshold:.5f}."
+            f"No label is given to {unknown:,} of {number_of(count, 'image')}, whose similarity "
+            f"to every example is below {probe.threshold:.5f}."
         )
     doubtful = np.lexsort([np.where(is_known, confidences, similarities), is_known])
     rows = [
@@ -69,5 +69,5 @@ def classify(
         target.write_csv(itertools.chain([PREDICTED], cells))
         lines += ["", f"Wrote {number_of(count, 'row')} to {printable(target.path)}"]
     elif len(rows) < count:
-        lines += ["", f"For all {count:,}, pass --out=FILE.csv."]
+        lines += ["", f"To write the labels of all {count:,} images, pass --out=FILE.csv."]
     return "\n".join(lines)

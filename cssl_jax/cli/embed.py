@@ -134,6 +134,8 @@ def _read(
         try:
             old, encoder = run.converted(file, encoder)
             notes += range_note(run, encoder)
+            if old.file.record["fingerprint"] != encoder.fingerprint:
+                notes.append("The file's stored rows are converted to this encoder, and so change.")
         except UserError as error:
             if append:
                 raise

@@ -87,13 +87,14 @@ def _labelled(path: str, data: DataSettings, notes: list[str], skips_all: bool) 
 def _described(probe: labelling.Probe, found: labelling.Validation) -> list[str]:
     first = (
         f"The classifier has learned from {found.examples.sum():,} examples of "
-        f"{len(probe.classes):,} classes, and {number_of(found.unlabelled, 'unlabelled image')}."
+        f"{len(probe.classes):,} classes, and {number_of(found.unlabelled, 'unlabelled image')} "
+        "like them."
     )
     if not found.groups.any():
         return [
             first,
-            "Its accuracy is not known, its confidence is not calibrated, and it tells no image "
-            f"to be of an unknown class. For those, give each class {_ENOUGH}.",
+            "Its accuracy is not known, its confidence is not calibrated, and it cannot "
+            f"recognise images of unknown classes. To fix that, give each class {_ENOUGH}.",
         ]
     mean, low, high = found.mean()
     shown = (f"{each:.0%}" if each >= 0 else "-" for each in found.accuracy)
@@ -103,7 +104,11 @@ def _described(probe: labelling.Probe, found: labelling.Validation) -> list[str]
         first,
         f"On examples that were held out in turn, its mean accuracy over the {tested:,} tested "
         f"classes is {mean:.1%} (95% interval {low:.0%} to {high:.0%}).",
-        *([f"That leaves out {some(untested)}. A class needs {_ENOUGH}."] if len(untested) else []),
+        *(
+            [f"That estimate leaves out {some(untested)}. To be tested, a class needs {_ENOUGH}."]
+            if len(untested)
+            else []
+        ),
         "",
         *tables.lines([("class", "examples", "accuracy"), *rows]),
     ]

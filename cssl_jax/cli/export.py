@@ -50,7 +50,9 @@ def export(
     # As comments, since a format may print a script.
     remarks = [f"# {chosen.about}"]
     if chosen.can_attach:
-        remarks.append("# The task's adapters are left out: these weights are those of all tasks.")
+        remarks.append(
+            "# The task's adapters are left out: these are the weights that all tasks share."
+        )
     return "\n".join([*remarks, *about, text])
 
 

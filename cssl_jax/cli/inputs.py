@@ -118,6 +118,7 @@ def range_note(run: Run, encoder: Encoder) -> list[str]:
         return []
     black, white = encoder.data.pixel_range
     return [
-        f"As for the stored images, in those of more than 8 bits {black:g} is black and "
-        f"{white:g} white. Values beyond are cut off, unless you embed all of them anew."
+        f"Images of more than 8 bits are read like the stored ones, so {black:g} is black and "
+        f"{white:g} white. Values outside that range are clipped. To widen it, embed all the "
+        "images again."
     ]

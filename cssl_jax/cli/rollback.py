@@ -22,17 +22,18 @@ def rollback(run: str, to: int | str, skip: bool) -> str:
     lines.append(f"{these} set aside in {printable(aside)}.")
     if skip:
         lines.append(
-            f"The next `train` skips {them}. The same rollback without --skip undoes that."
+            f"The next `train` skips {them}. To learn {them} after all, repeat this command "
+            "without --skip."
         )
     else:
         lines.append(
-            f"The next `train` takes {them} again, unless the images are gone or you repeat this "
+            f"The next `train` learns {them} again, unless the images are gone or you repeat this "
             "command with --skip."
         )
     is_saved = any(at.ended and at.task == kept - 1 for at in found.positions())
     if kept and found.plan.trains_weights and not is_saved:
         lines.append(
-            "The state of that task's end is not kept (checkpoint.keep_tasks), so training will go "
-            "on from the encoder alone."
+            "That task's checkpoint is no longer kept (see checkpoint.keep_tasks). Training will "
+            "resume from its encoder, with new heads and an empty replay memory."
         )
-    return "\n".join([*lines, f"To go on: cssl-jax train --workdir={quoted(path)}"])
+    return "\n".join([*lines, f"To continue: cssl-jax train --workdir={quoted(path)}"])

@@ -89,4 +89,7 @@ def _about(run: Run, source: Encoder, file: FeatureFile) -> list[str]:
     if source.converter_to(current):
         command = f"cssl-jax embed {quoted(run.path)} {quoted(file.path)} --out=NEW.npz"
         remedy = f"`{command}` converts the index to it"
-    return [*lines, f"The run's current encoder is another, from {when(current.task)}. {remedy}."]
+    since = (
+        "been rolled back or trained further" if run.history.rollbacks else "been trained further"
+    )
+    return [*lines, f"The run has {since}, so its current encoder is another. {remedy}."]

@@ -20,11 +20,13 @@ def status(run: str, json: bool, every: bool) -> str:
         return json_module.dumps(found, indent=1)
     lines = [opened.current_words() if found["current"] else "There is no encoder yet."]
     if not found["is_guarded"]:
-        lines.append("The guard is off. guard.path turns it on.")
+        lines.append(
+            "The guard is off. To turn it on, train with --config.guard.path=LABELLED_IMAGES."
+        )
     shown = found["tasks"] if every else found["tasks"][-_TASKS:]
     if len(shown) < len(found["tasks"]):
         lines.append(f"These are the last {_TASKS} of {len(found['tasks'])} tasks; see --all.")
-    rows = [[str(t["task"]), t["name"], t["state"], _keys(t["changes"])] for t in shown]
+    rows = [[str(t["task"]), t["name"], captions.outcome(t["state"]), _notes(t)] for t in shown]
     lines += ["", *tables.lines([["Task", "Name", "State", ""], *rows], words=(1, 2, 3))]
     if words := captions.verdicts([task["verdict"] for task in shown if task["verdict"]], every):
         lines += ["", *words]
@@ -37,14 +39,21 @@ def status(run: str, json: bool, every: bool) -> str:
     return "\n".join([*lines, "", *more]).rstrip()
 
 
+def _notes(task: dict[str, Any]) -> str:
+    novelty = (task["verdict"] or {}).get("novelty")
+    notes = ["unlike the earlier tasks"] if novelty and novelty["is_unlike"] else []
+    notes += ["its folder is gone"] if task["is_gone"] and task["state"] == "not begun" else []
+    return "; ".join(filter(None, [*notes, _keys(task["changes"])]))
+
+
 def _keys(changes: dict[str, object]) -> str:
     return some([f"{key}={value}" for key, value in changes.items()], 3)
 
 
 def _describe(run: RunStore) -> dict[str, Any]:
-    """The output of `--json`, which docs/guard.md describes."""
+    """The output of `--json`, which docs/streams.md describes."""
     history, trained, begun = run.history, run.trained_stages(), run.begun_stages()
-    tasks = []
+    tasks: list[dict[str, Any]] = []
     for stage, own in enumerate(run.stages):
         state = "trained" if stage < trained else "under way" if stage < begun else "not begun"
         verdict = history.verdicts.get(stage)
@@ -61,6 +70,11 @@ def _describe(run: RunStore) -> dict[str, Any]:
     names = (
         stream.inbox_names(DataSettings(**run.record["config"]["data"])) if run.is_stream else []
     )
+    for each in tasks:  # A folder's late images are a task named `FOLDER (2)`.
+        each["is_gone"] = bool(names) and {
+            each["name"],
+            each["name"].rpartition(" (")[0],
+        }.isdisjoint(names)
     present = names if run.is_stream else [*history.waiting, *history.passed_over]
     known = {*(task["name"] for task in run.tasks), *history.waiting, *history.passed_over}
     return {

@@ -98,7 +98,10 @@ def _cells(
     if len(choices) < len(varied):
         raise UserError("A key is given twice. Give all its values in one --vary=KEY=A,B,C.")
     for key in choices.keys() & overrides.keys():  # As when a launcher's table is tried small.
-        log.warning("--config.%s holds for every run, whatever its name says.", printable(key))
+        log.warning(
+            "--config.%s overrides --vary, so every run has that value, whatever its name says.",
+            printable(key),
+        )
     count = math.prod(map(len, [compared, numbers, *choices.values()]))
     if count > MAX_RUNS:
         raise UserError(f"That is {count:,} runs, and a sweep takes {MAX_RUNS:,}. Split it.")

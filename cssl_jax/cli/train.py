@@ -25,9 +25,7 @@ def train(
         path = paths.locate(workdir)
         resolved = changes.go_on(path, overrides)
     else:
-        raise UserError(
-            "Give --config to start a run, such as adapt, or --workdir to go on with one."
-        )
+        raise UserError("Give --config to start a run, such as adapt, or --workdir to resume one.")
     if resolved.data.cache_gb:
         process.keep_compiled_code(cache.directory(resolved.data))
     run, results, names, files, verdicts = experiment.train(resolved, path)

@@ -101,8 +101,8 @@ class Plan(Config):
         chosen, usual = self.train.transform, schema.TaskSettings.transform
         if not self.trains_weights and chosen not in (self.objective_name, usual):
             raise UserError(
-                f"train.transform follows an objective, and there is none. To fit {chosen} alone, "
-                f"write --config=adapt:{chosen}."
+                "train.transform is fitted after an objective has trained, and this config has "
+                f"no objective. To fit {chosen} alone, write --config=adapt:{chosen}."
             )
 
     def _check_evaluation(self) -> None:
@@ -135,8 +135,8 @@ def resolve(
         return Plan(**vars(typed))
     if not typed.encoder.init_from:
         raise UserError(
-            "Keys are left to a pretrained model (encoder.name or .pooling is auto, data."
-            "image_size is 0, or data.mean or .std is empty), but there is none. Set "
+            "This config takes some keys from a pretrained model (encoder.name or .pooling is "
+            "auto, data.image_size is 0, or data.mean or .std is empty), but it names none. Set "
             "encoder.init_from, or train from scratch with --config=folder."
         )
     return typed

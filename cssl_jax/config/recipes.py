@@ -140,7 +140,9 @@ def small(methods: str, hidden_dim: int, embedding_dim: int, queue_size: int) ->
 def pretrained(methods: str) -> ConfigDict:
     """For going on from public weights, which bring their architecture and normalisation.
 
-    The values were chosen on validation images of four unlike domains at once (docs/adapting.md).
+    The values were chosen on validation images of four unlike domains at once. Those for training
+    were tuned with SimCLR alone, in few trials. Smaller crops, stronger colour changes and no
+    mirroring each moved the whitening's accuracy by under half a point.
     """
     config = keys.as_defaults(defaults(methods))
     config.encoder.update(name="auto", pooling="auto")

@@ -40,9 +40,10 @@ _type_hints: Callable[..., dict[str, Any]] = functools.cache(get_type_hints)
 class TaskSettings(TrainSettings):
     """The section `train`: how a task's weights are trained, and what is then fitted on them."""
 
-    whiten: bool = False  # Whether each trained encoder gets the `transform`.
-    whiten_strength: fields.Fraction = 1.0
-    whiten_from: Literal["blocks", "last_block"] = "blocks"  # With or without an objective.
+    whiten: bool = False  # Whether `transform` is fitted after training.
+    whiten_strength: fields.Fraction = 1.0  # That transform's strength.
+    whiten_from: Literal["blocks", "last_block"] = "blocks"  # The features that `whiten` reads.
+    # The linear map that is fitted after training.
     transform: Literal[*names.TRANSFORMS] = "whiten"  # type: ignore[valid-type]
 
 

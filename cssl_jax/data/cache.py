@@ -122,7 +122,12 @@ class CanvasCache:
         self.capacity = capacity
         if capacity < images:
             share, needed = f"{capacity:,} of {images:,}", images * self._slot / 1e9
-            log.info("%s images fit in data.cache_gb; all would take %.1f GB.", share, needed)
+            log.info(
+                "Only %s images fit in the cache, so reading is slower. To cache all, raise "
+                "data.cache_gb above %.1f.",
+                share,
+                needed,
+            )
 
 
 def evict(keep: Path, down_to: int) -> int:

@@ -89,8 +89,9 @@ def dataset_of(manifest: Manifest, settings: DataSettings, is_task: bool = False
     )
     if (units := len(np.unique(dataset.units))) < len(rows):
         note = (
-            f"By their content, their names or the column group, the {len(rows):,} images are "
-            f"{number_of(units, 'group')}. What is held out keeps a group together."
+            "Some images are copies or belong together, judging by their content, their names or "
+            f"a column `group`. So the {len(rows):,} images are {number_of(units, 'group')}. No "
+            "group is split between training and testing."
         )
         dataset = _without_leaks(dataset.with_notes([note]))
     if len(classes) < 2 and not (is_task or tasks):
@@ -195,7 +196,10 @@ def on_one_side(dataset: Dataset, known: Mapping[int, bool]) -> Dataset:
 def moved_note(before: np.ndarray, after: np.ndarray) -> list[str]:
     """On the test images that `on_one_side` has moved."""
     count = np.count_nonzero(before & ~after)
-    note = f"Not scored, since an earlier task trains on a copy or on their group: {count:,}."
+    note = (
+        "Test images that are not scored, since an earlier task trained on a copy or on their "
+        f"group: {count:,}."
+    )
     return [note] if count else []
 
 
@@ -213,8 +217,8 @@ def _without_leaks(dataset: Dataset) -> Dataset:
         return dataset
     leaks = [dataset.images[i] for i in np.flatnonzero(is_leak).tolist()]
     note = (
-        f"Not scored, since a copy or another of the group is trained on: {len(leaks):,} of "
-        f"{number_of(dataset.is_test.sum(), 'test image')} ({some(leaks, 3)})."
+        "Test images that are not scored, since a copy or an image of their group is trained on: "
+        f"{len(leaks):,} of {number_of(dataset.is_test.sum(), 'test image')} ({some(leaks, 3)})."
     )
     return dataset.subset(np.flatnonzero(~is_leak)).with_notes([note])
 
@@ -228,7 +232,7 @@ def _without_withheld(rows: list[Row], settings: DataSettings, notes: list[str])
     others = [re.fullmatch(r"\+?1([.,]0*)?", label) for label in trained - marks]
     if not marks or (marks & trained and len(others) == 1 and all(others)):
         return rows
-    notes.append(f"The label {min(marks)} is read as withheld. If it is a class, rename it.")
+    notes.append(f"The label {min(marks)} is read as a missing label. If it is a class, rename it.")
     return [row._replace(label="") if row.label in marks else row for row in rows]
 
 
@@ -242,7 +246,7 @@ def _with_one_test_split(rows: list[Row], wanted: str, notes: list[str]) -> list
         preferred = [name for name in names.TEST_NAMES if name in own] or list(own)
         chosen[task] = choose_test(preferred, wanted, told)
     if idle := sum(row.split != "train" and not row.label for row in rows):
-        notes.append(f"Images for testing that have no label are not used ({idle:,}).")
+        notes.append(f"Test images without a label are not used ({idle:,}).")
     notes += dict.fromkeys(told)
     return [r for r in rows if r.split == "train" or (r.label and r.split == chosen[r.task])]
 

@@ -164,8 +164,8 @@ def in_order(tasks: Iterable[str], dates: str, notes: list[str]) -> list[str]:
     if len(dated) < 2:
         if len({re.sub(r"\d+", "", name) for name in by_name}) > 1:
             notes.append(
-                f"The tasks go by name: {some(by_name, 4)}. For another order, start each name "
-                "with a number or a date."
+                f"The tasks are sorted by name: {some(by_name, 4)}. For another order, start each "
+                "name with a number or a date."
             )
         return by_name
 
@@ -174,12 +174,12 @@ def in_order(tasks: Iterable[str], dates: str, notes: list[str]) -> list[str]:
         return by_name
     if others := [name for name in by_name if name not in dated]:
         raise UserError(
-            f"The tasks {some(dated, 3)} are dates, and {some(others, 3)} is none, so their order "
-            "is unknown. Give it a date too, or pass --config.data.dates=none to go by name. A "
-            "stream's folder that is no task belongs in --config.data.ignore."
+            f"The tasks {some(dated, 3)} are dates, and {some(others, 3)} is not, so their order "
+            "is unknown. Give it a date too, or pass --config.data.dates=none to go by name. If "
+            "a folder of a stream is not a task, name it in --config.data.ignore."
         )
     notes.append(
-        f"The tasks are in time's order: {some(order, 4)}. With --config.data.dates=none they go "
+        f"The tasks are sorted by date: {some(order, 4)}. With --config.data.dates=none they go "
         "by name."
     )
     return order

@@ -59,15 +59,16 @@ class Data(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
+    # How the data are cut into tasks.
     kind: Literal["class", "data", "domain", "stream", "auto"] = "class"
-    num_tasks: Natural = _USUAL_TASKS  # Held-out ones included. 0 suits it to the data.
-    class_order: Literal["natural", "paper", "seeded"] = "natural"
-    classes: tuple[str, ...] = ()  # The user's own choice and order, in place of `class_order`.
-    domains: tuple[str, ...] = ()
-    skipped: Natural = 0  # So many of the first tasks are left out altogether.
-    held_out: Natural = 0  # So many of the last tasks are scored but not trained.
-    fraction: Fraction = 1.0
-    grows: bool = False  # Where all the data are one task, whether later images are further ones.
+    num_tasks: Natural = _USUAL_TASKS  # The number of tasks. 0 chooses it from the data.
+    class_order: Literal["natural", "paper", "seeded"] = "natural"  # The order of the classes.
+    classes: tuple[str, ...] = ()  # Your own choice and order of classes.
+    domains: tuple[str, ...] = ()  # Your own choice and order of domains.
+    skipped: Natural = 0  # How many first tasks are left out.
+    held_out: Natural = 0  # How many last tasks are only scored.
+    fraction: Fraction = 1.0  # The fraction of each class to train on.
+    grows: bool = False  # Whether added images become further tasks.
 
     def __post_init__(self) -> None:
         for key, names in ("classes", self.classes), ("domains", self.domains):
@@ -103,14 +104,14 @@ class Scenario:
         """What a task is, and how to choose otherwise where that was left open."""
         kind = self.kind_for(dataset)
         if self.is_growing and len(dataset.domain_names) > 1:
-            return "The images that were added since a `train` are a task of their own."
+            return "Images that were added after a `train` form a task of their own."
         if self.kind == "stream":
             other = " If the folders are classes, use --config=adapt or folder."
-            return f"Each task is the next in the stream.{'' if dataset.classes else other}"
+            return f"The tasks arrive as a stream.{'' if dataset.classes else other}"
         if self.num_tasks == 1:
-            other = " If each folder is a task, use --config=adapt_stream or stream."
+            other = " If each subfolder is a task, use --config=adapt_stream or stream."
             may_be_stream = dataset.layout == "folders" and not dataset.has_split
-            return f"They are one task.{other if may_be_stream else ''}"
+            return f"All the images are one task.{other if may_be_stream else ''}"
         choice = " --config.scenario.kind and .num_tasks choose otherwise."
         return f"Each task is {_KINDS[kind]}.{choice if self.kind == 'auto' else ''}"
 
@@ -154,7 +155,7 @@ class Scenario:
         for name in self.classes:
             if name not in labels:
                 raise UserError(
-                    f"scenario.classes names {name!r}, which is no class of {dataset.origin}. "
+                    f"scenario.classes names {name!r}, which is not a class of {dataset.origin}. "
                     f"Did you mean {nearest(name, labels)!r}?"
                 )
         if self.classes:

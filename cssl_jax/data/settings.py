@@ -25,38 +25,45 @@ CanvasScale = Annotated[float, Range(lambda v: 1 <= v <= 4, "between 1 and 4")]
 
 @dataclasses.dataclass(frozen=True)
 class DataSettings:
-    name: str = "folder"
-    path: str = ""
-    download: bool = True
-    labels: Literal["auto", "folders", "none"] = "auto"
-    test_split: str = ""
-    test_fraction: BelowOne = 0.2  # Held out where the data have no split.
+    name: str = "folder"  # A public data set's name, or `folder`.
+    path: str = ""  # Where the images are.
+    download: bool = True  # Whether data and models may be downloaded.
+    labels: Literal["auto", "folders", "none"] = "auto"  # Whether subfolders are classes.
+    test_split: str = ""  # The split to score, such as `val`.
+    test_fraction: BelowOne = 0.2  # The fraction held out if there is no split.
     # Whether copies fall on one side of a split. A stored run keeps the split that it began with.
     groups_copies: Annotated[bool, CONSTANT] = True
-    unreadable: Literal["refuse", "skip", "skip_all"] = "refuse"  # `skip` takes only a few.
-    image_size: SizeOrZero = 224  # 0 to suit the starting model and the machine.
-    canvas_scale: CanvasScale = 1.5
-    test_crop: Fraction = 0.875
-    fit: Literal["crop", "stretch"] = "crop"  # How an image becomes square.
-    cropping: Literal["model", "own"] = "model"  # Whose, where a pretrained model has those two.
-    interpolation: Literal["auto", "bicubic", "bilinear"] = "auto"  # The model's, or else bicubic.
+    # `skip` tolerates a few unreadable files.
+    unreadable: Literal["refuse", "skip", "skip_all"] = "refuse"
+    image_size: SizeOrZero = 224  # The side in pixels. 0 follows the pretrained model.
+    canvas_scale: CanvasScale = 1.5  # A cached image's side, relative to `image_size`.
+    test_crop: Fraction = 0.875  # The fraction of the shorter side that is scored.
+    fit: Literal["crop", "stretch"] = "crop"  # How an image is made square.
+    # Whether the pretrained model sets `fit` and `test_crop`.
+    cropping: Literal["model", "own"] = "model"
+    # `auto` follows the pretrained model.
+    interpolation: Literal["auto", "bicubic", "bilinear"] = "auto"
+    # The normalisation's mean.
     mean: Annotated[tuple[float, ...], _PER_CHANNEL] = (0.485, 0.456, 0.406)
+    # The normalisation's standard deviation.
     std: Annotated[tuple[Positive, ...], _PER_CHANNEL] = (0.229, 0.224, 0.225)
-    normalisation: Literal["model", "own"] = "model"  # Whose, where a pretrained model has one.
-    cache_dir: str = ""
-    cache_gb: NonNegative = 10.0
-    workers: Count = 4
-    # Of a stream: names that are no tasks, and the size of a folder that need not wait.
-    ignore: tuple[str, ...] = ()
-    min_images: Natural = 0
-    # `train` also takes a path that has none of the run's tasks. `ignore` declines late images.
+    # Whether the pretrained model sets `mean` and `std`.
+    normalisation: Literal["model", "own"] = "model"
+    cache_dir: str = ""  # Empty means `~/.cache/cssl-jax`.
+    cache_gb: NonNegative = 10.0  # The cache's size limit.
+    workers: Count = 4  # Threads that read images.
+    ignore: tuple[str, ...] = ()  # Name patterns in a stream that are not tasks.
+    min_images: Natural = 0  # A smaller delivery waits.
+    # With `train`, a stream accepts a new `path`. With `ignore`, it declines late images.
     new_images: Literal["ask", "train", "ignore"] = "ask"
-    layout: str = "auto"  # Or a name in layouts/registry.py.
-    companions: Literal["skip", "keep"] = "skip"  # Such as masks.
+    layout: str = "auto"  # Forces a layout, such as `tables`.
+    companions: Literal["skip", "keep"] = "skip"  # Whether segmentation masks are read.
+    # How folder names write dates.
     dates: Literal["auto", "day_first", "month_first", "year_first", "none"] = "auto"
-    bands: Annotated[tuple[Count, ...], _BANDS] = ()
-    pixel_range: Annotated[tuple[float, ...], _BLACK_AND_WHITE] = ()  # Empty to estimate it.
-    clip: bool = False  # Whether a stream takes a task whose values lie far outside that range.
+    bands: Annotated[tuple[Count, ...], _BANDS] = ()  # The bands to read, counted from 1.
+    # Black and white, above 8 bits. Empty estimates them.
+    pixel_range: Annotated[tuple[float, ...], _BLACK_AND_WHITE] = ()
+    clip: bool = False  # Whether a stream accepts values far outside `pixel_range`.
 
     @property
     def canvas_size(self) -> int:

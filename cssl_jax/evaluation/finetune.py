@@ -27,17 +27,17 @@ from cssl_jax.training.step import TrainStep
 class FineTuning:
     """SimMIM's recipe for fine-tuning, without RandAugment and random erasing."""
 
-    epochs: Count = 30
-    batch_size: Plural = 128
-    learning_rate: Positive = 1e-3  # Per 512 images.
-    warmup_epochs: NonNegative = 3.0
-    layer_decay: Fraction = 0.9
-    drop_path: BelowOne = 0.1
-    label_smoothing: Probability = 0.1
-    mixup: NonNegative = 0.8
-    cutmix: NonNegative = 1.0
-    crop_scale_from: Fraction = 0.08
-    flip_probability: Probability = 0.5
+    epochs: Count = 30  # The length of evaluation by fine-tuning.
+    batch_size: Plural = 128  # Its batch.
+    learning_rate: Positive = 1e-3  # Its rate per 512 images.
+    warmup_epochs: NonNegative = 3.0  # Its warm-up.
+    layer_decay: Fraction = 0.9  # Its rate's factor per block.
+    drop_path: BelowOne = 0.1  # Its stochastic depth.
+    label_smoothing: Probability = 0.1  # Its label smoothing.
+    mixup: NonNegative = 0.8  # Its mixup α.
+    cutmix: NonNegative = 1.0  # Its CutMix α.
+    crop_scale_from: Fraction = 0.08  # Its smallest crop.
+    flip_probability: Probability = 0.5  # Its mirroring.
 
     def train(
         self,

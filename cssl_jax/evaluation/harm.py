@@ -21,10 +21,10 @@ FEWEST_IMAGES = 67  # Chance explains one lost image. In fewer, two are more tha
 
 @dataclasses.dataclass(frozen=True)
 class GuardSettings:
-    mode: Literal["auto", "on", "off"] = "auto"  # `auto` is on where there is a `path`.
-    path: tuple[str, ...] = ()
-    tolerance: NonNegative = 1.0  # In points.
-    images: Annotated[int, Field(ge=400, le=20_000)] = 2000
+    mode: Literal["auto", "on", "off"] = "auto"  # `auto` is on if there is a `path`.
+    path: tuple[str, ...] = ()  # Folders of labelled images to protect.
+    tolerance: NonNegative = 1.0  # The accuracy points that a set may lose.
+    images: Annotated[int, Field(ge=400, le=20_000)] = 2000  # The most images used per set.
 
     def __post_init__(self) -> None:
         # A run goes on from any working directory.

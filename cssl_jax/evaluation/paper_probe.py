@@ -35,11 +35,11 @@ _MOMENTUM = optax.trace(0.9)
 class PaperProbe:
     """Momentum 0.9, no weight decay, and the rate divided by 10 at 60% and 80% of the epochs."""
 
-    learning_rate: Positive = 3.0  # As applied: it is not scaled by the batch size.
-    epochs: Count = 100
-    batch_size: Count = 256
-    crop_scale_from: Fraction = 0.08
-    flip_probability: Probability = 0.5
+    learning_rate: Positive = 3.0  # The `paper` probe's rate.
+    epochs: Count = 100  # Its length.
+    batch_size: Count = 256  # Its batch.
+    crop_scale_from: Fraction = 0.08  # Its smallest crop.
+    flip_probability: Probability = 0.5  # Its mirroring.
 
     def rate(self, epoch: Any) -> Any:
         return self.learning_rate / 10 ** sum(10 * epoch >= n * self.epochs for n in (6, 8))

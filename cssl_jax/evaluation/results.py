@@ -1,4 +1,4 @@
-"""The contents of `results.json`. docs/runs.md describes the format."""
+"""The contents of `results.json`. docs/reference.md describes the format."""
 
 import itertools
 from collections.abc import Mapping, Sequence

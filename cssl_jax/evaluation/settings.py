@@ -18,9 +18,9 @@ PROBES: Final = ("linear", "knn", "five_shot")
 class Transfer:
     """Another data set to score on, in place of the run's tasks."""
 
-    name: str = ""
-    path: str = ""
-    domain: str = ""
+    name: str = ""  # A public data set to score on.
+    path: str = ""  # Other labelled images to score on.
+    domain: str = ""  # One of their domains.
 
     def __bool__(self) -> bool:
         return bool(self.name or self.path)
@@ -32,26 +32,26 @@ class Transfer:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationSettings:
-    methods: tuple[Method, ...] = ("linear", "knn")
-    encoders: Literal["all", "first_and_last", "last"] = "all"
-    tasks: tuple[Natural, ...] = ()  # Empty for all.
-    recent_tasks: Natural = 0  # An encoder is scored on so many tasks up to its own. 0 for all.
-    split: Literal["test", "validation"] = "test"
-    validation_fraction: ProperFraction = 0.2
-    scope: Literal["shared", "per_task"] = "shared"
-    label_fraction: Fraction = 1.0
-    image_size: SizeOrZero = 0  # 0 for the run's own.
-    adapters_from: TaskOrNone = -1
-    protocol: Literal["fast", "paper"] = "fast"
+    methods: tuple[Method, ...] = ("linear", "knn")  # The scores to compute.
+    encoders: Literal["all", "first_and_last", "last"] = "all"  # Which stored encoders are scored.
+    tasks: tuple[Natural, ...] = ()  # The tasks to score. Empty means all.
+    recent_tasks: Natural = 0  # Scores only this many latest tasks. 0 means all.
+    split: Literal["test", "validation"] = "test"  # The images to score. Tune on `validation`.
+    validation_fraction: ProperFraction = 0.2  # The fraction held out for validation.
+    scope: Literal["shared", "per_task"] = "shared"  # One classifier overall, or one per task.
+    label_fraction: Fraction = 1.0  # The fraction of labels that probes get.
+    image_size: SizeOrZero = 0  # 0 means the run's own.
+    adapters_from: TaskOrNone = -1  # The task whose GLAD adapters are attached.
+    protocol: Literal["fast", "paper"] = "fast"  # The linear probe's protocol.
     paper: PaperProbe = dataclasses.field(default_factory=PaperProbe)
     finetune: FineTuning = dataclasses.field(default_factory=FineTuning)
-    knn_neighbors: Count = 20
+    knn_neighbors: Count = 20  # The k of k-NN.
     knn_temperature: Annotated[float, CONSTANT] = 0.07
     transfer: Transfer = dataclasses.field(default_factory=Transfer)
-    batch_size: Count = 256
-    report: bool = True  # Whether a finished run writes report.html.
-    pixels: Literal["canvas", "embed"] = "canvas"  # Cut from training's, or those of `embed`.
-    compare: bool = False  # Whether the probes' gains over the baseline are kept, and end the run.
+    batch_size: Count = 256  # Images encoded at a time.
+    report: bool = True  # Whether a run writes `report.html`.
+    pixels: Literal["canvas", "embed"] = "canvas"  # Scores the cached images, or those of `embed`.
+    compare: bool = False  # Whether gains over the baseline are reported.
 
     @property
     def validation(self) -> float:

@@ -40,13 +40,17 @@ def files(
             "have the `classes`, and the `threshold` of similarity that a label needs"
         )
     graph = to_onnx(encoder.model, crop, metadata, encoder.linear_map, probe)
-    size = f"shorter side to {resize}" if isinstance(resize, int) else f"sides both to {resize[0]}"
+    size = (
+        f"shorter side to {resize}"
+        if isinstance(resize, int)
+        else f"width and height to {resize[0]}"
+    )
     return {target: graph}, (
         f"Wrote {printable(target)}, which turns `images`, float32 [n, 3, {crop}, {crop}], into "
         f"`features`, [n, {encoder.feature_dim}]{more}.\n"
         f"Turn an image upright, convert it to sRGB, and lay it on white. Resize its {size} "
         f"({steps.get('interpolation', 'bicubic')}), take the central {crop} × {crop}, divide by "
-        f"255, subtract {mean}, and divide by {std}. docs/export.md has the code."
+        f"255, subtract {mean}, and divide by {std}. docs/encoder.md has the code."
     )
 
 

@@ -1,4 +1,8 @@
-"""Files of features, which are read, written and updated a block of rows at a time."""
+"""Files of features, which are read, written and updated a block of rows at a time.
+
+The zip's comment is JSON with `format_version`, `task`, `fingerprint`, `adapters` and
+`preprocessing`. In `paths.npy` the array is followed by the first 8 bytes of each image's SHA-256.
+"""
 
 import contextlib
 import dataclasses
@@ -32,7 +36,9 @@ class FeatureFile:
     @classmethod
     def open(cls, path: Path) -> Self:
         if not path.is_file():
-            raise UserError(f"{printable(path)} is no file. Give one that `cssl-jax embed` wrote.")
+            raise UserError(
+                f"{printable(path)} is not a file. Give one that `cssl-jax embed` wrote."
+            )
         with _member(path, "features") as (archive, _, shape, _):
             comment = archive.comment
         if not comment:
@@ -213,6 +219,6 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, EOFError, KeyError, ValueError, AttributeError, TypeError) as error:
         raise UserError(
-            f"{printable(path)} is damaged, or is no file of features ({first_line(error)}). "
+            f"{printable(path)} is damaged, or is not a file of features ({first_line(error)}). "
             "Restore it from a copy, or embed the images again."
         ) from error

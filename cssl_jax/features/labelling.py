@@ -1,6 +1,6 @@
 """A classifier from a few labelled examples and many unlabelled images.
 
-docs/methods.md gives the reason for each step.
+Its constants were chosen on validation images, with equal classes and with classes of 20 to 1.
 """
 
 from typing import NamedTuple

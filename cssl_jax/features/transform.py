@@ -27,7 +27,7 @@ class Transform(abc.ABC):
         joins_blocks: Whether it reads the backbone's `joined_blocks`, and not only the last.
     """
 
-    strength: Probability = 1.0
+    strength: Probability = 1.0  # How much whitening is applied.
 
     is_augmented: ClassVar[bool] = False
     joins_blocks: ClassVar[bool] = False

@@ -33,7 +33,7 @@ class ViewWhitening(Transform):
     are views. The state is n, and the means and centred sums of squares of x and d.
     """
 
-    ridge: Positive = 0.03
+    ridge: Positive = 0.03  # The whitening's regularisation.
     few_images_ridge: Annotated[float, CONSTANT] = 0.1
     half_strength_images: Annotated[float, CONSTANT] = 50.0
     std_floor: Annotated[float, CONSTANT] = 1e-3

@@ -29,26 +29,28 @@ class Settings:
     Widths and heads are those of the first stage. `auto` is filled in from `init_from`.
     """
 
+    # Such as `resnet50` or `vit_small`. `auto` follows the pretrained model.
     name: str = "resnet18"
-    init_from: str = ""
-    depths: tuple[Count, ...] = ()
-    width: Natural = 0
-    stem: Literal["standard", "small"] = "standard"
-    small_stem_padding: Natural = 1
-    heads: Natural = 0
-    patch_size: Natural = 0
+    init_from: str = ""  # The pretrained model.
+    depths: tuple[Count, ...] = ()  # Blocks per stage. Empty follows `name`.
+    width: Natural = 0  # The first stage's channels. 0 follows `name`.
+    stem: Literal["standard", "small"] = "standard"  # ResNet's first layer: 7×7 or 3×3.
+    small_stem_padding: Natural = 1  # The 3×3 stem's padding.
+    heads: Natural = 0  # Attention heads. 0 follows `name`.
+    patch_size: Natural = 0  # 0 follows `name`.
+    # How a ViT's tokens become features.
     pooling: Literal["class_token", "mean", "auto"] = "class_token"
-    positions: Literal["learned", "fixed"] = "learned"
-    window: Natural = 0  # 0 for the last stage's whole grid: 7 at 224 px, and 6 at 192.
-    layer_scale: bool = False
-    registers: Natural = 0
-    norm_epsilon: Positive = 1e-6
-    activation: Literal[Activation, "auto"] = "auto"  # From scratch, GELU, or SiLU if gated.
-    mlp_width: Natural = 0  # 0 for four times the width.
-    gated_mlp: bool = False
-    projection: Natural = 0  # The width of CLIP's. 0 for none, or for the pretrained model's.
-    stage_widths: tuple[Count, ...] = ()  # ConvNeXt's, where they do not double.
-    network: str = ""  # Part of its name, where `init_from` holds several.
+    positions: Literal["learned", "fixed"] = "learned"  # A ViT's position embeddings.
+    window: Natural = 0  # Swin's window. 0 follows the image size.
+    layer_scale: bool = False  # DINOv2's LayerScale.
+    registers: Natural = 0  # A ViT's register tokens.
+    norm_epsilon: Positive = 1e-6  # A ViT's layer norm ε.
+    activation: Literal[Activation, "auto"] = "auto"  # `auto` follows the pretrained model.
+    mlp_width: Natural = 0  # 0 means four times `width`.
+    gated_mlp: bool = False  # A gated MLP, as in SwiGLU.
+    projection: Natural = 0  # The width of CLIP's projection.
+    stage_widths: tuple[Count, ...] = ()  # ConvNeXt's channels, if they do not double.
+    network: str = ""  # Chooses among a checkpoint's networks.
 
     @property
     def applied_activation(self) -> Activation:

@@ -14,7 +14,7 @@ from cssl_jax.errors import UserError, printable
 from cssl_jax.models.base import Keys, Settings
 from cssl_jax.models.registry import FAMILIES
 
-SUPPORTED = "Choose a model that docs/pretrained.md lists, such as facebook/dinov2-small."
+SUPPORTED = "Choose a model that docs/encoder.md lists, such as facebook/dinov2-small."
 # In any family: notes, the choice of outputs, options of training, and those for generating text,
 # which transformers used to write into every config.
 _HARMLESS = (
@@ -69,4 +69,6 @@ def require_usual(fields: Mapping[str, Any], known: str, usual: Mapping[str, Any
 
 def refusal(name: str, value: Any) -> UserError:
     field = printable(f"{name} is {value!s:.80}" if value != "" else f"{name} is empty")
-    return UserError(f"It cannot be computed as its library does, since its {field}.\n{SUPPORTED}")
+    return UserError(
+        f"cssl-jax cannot reproduce this model's features, since its {field}.\n{SUPPORTED}"
+    )

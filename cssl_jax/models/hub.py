@@ -94,7 +94,7 @@ def _from_hub(name: str, download: bool) -> Checkpoint:
     try:
         return _from_model(fetch)._replace(revision=revision)
     except FileNotFoundError as error:
-        cause = f"It is no local path, and on Hugging Face it has no {error}."
+        cause = f"It is not a local path, and on Hugging Face it has no {error}."
         raise UserError(f"{cause} Check the name. {configs.SUPPORTED}") from error
 
 
@@ -109,7 +109,7 @@ def _download(repository: str, filename: str, revision: str | None, download: bo
     except errors.GatedRepoError as error:
         raise UserError(f"It is gated. Accept its terms at Hugging Face. {_LOG_IN}") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-        cause = "It is no local path, and Hugging Face has no such model or revision."
+        cause = "It is not a local path, and Hugging Face has no such model or revision."
         raise UserError(f"{cause} Check the name. {_LOG_IN}") from error
     except Exception as error:  # The library's other errors have no common base.
         # Where it finds nothing in the cache either, the server's answer is only the cause.
@@ -128,8 +128,9 @@ def _download(repository: str, filename: str, revision: str | None, download: bo
                 return None
         why = first_line(error.__cause__ or error) if download else "data.download is False"
         raise _UnavailableError(
-            f"It is no local path, and its {filename} could not be had from Hugging Face ({why}).\n"
-            f"Run this again with a connection, and without HF_HUB_OFFLINE. {_BY_HAND}"
+            f"It is not a local path, and its {filename} could not be downloaded from Hugging "
+            f"Face ({why}).\nRun this again with a connection, and without HF_HUB_OFFLINE. "
+            f"{_BY_HAND}"
         ) from error
 
 

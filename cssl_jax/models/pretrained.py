@@ -116,7 +116,8 @@ def _find_network(tensors: Tensors, wanted: str) -> _Network:
     others = [other for other in found if other != prefix]
     if others:
         log.info(
-            "Of the model's networks, %s is taken. For %s, set encoder.network to that.",
+            "The file holds several networks, and %s is used. To use %s, set encoder.network to "
+            "that name.",
             prefix.rstrip(".") or "the outermost",
             some(other.rstrip(".") for other in others),
         )
@@ -141,7 +142,10 @@ def _complete(
         is_set = getattr(encoder, key) != getattr(EncoderSettings, key)
         if not (is_set or key in config.encoder or (key in SIZE_KEYS and encoder.name != "auto")):
             if not value:
-                raise UserError(f"Its tensors do not tell encoder.{key}. Set that key.")
+                raise UserError(
+                    f"The value of encoder.{key} cannot be worked out from its tensors. Set that "
+                    "key."
+                )
             guesses.append(f"encoder.{key}={value}")
     stated = config.data
     if not stated.mean:
@@ -153,7 +157,10 @@ def _complete(
         elif data.normalisation == "model" or not (data.mean and data.std):
             guesses.append(f"data.mean={mean}; data.std={std}")
     if guesses:
-        log.info("The model does not say, so the usual is taken: %s.", "; ".join(guesses))
+        log.info(
+            "The model's files do not state these keys, so the usual values are assumed: %s.",
+            "; ".join(guesses),
+        )
 
     theirs = EncoderSettings(**(shown | usual | dict(config.encoder)))
     size = own_size = stated.image_size or size

@@ -20,8 +20,9 @@ class BarlowTwins(TwoView):
 
     embedding_dim: Count = 2048
     projector_hidden_dim: Count = 2048
-    off_diagonal_weight: NonNegative = 0.005
-    scale: Positive = 0.1
+    off_diagonal_weight: NonNegative = 0.005  # The off-diagonal terms' weight.
+    scale: Positive = 0.1  # The whole loss's factor.
+    # Follows AugNeg's code or its appendix.
     augneg_form: Literal["released", "appendix"] = "released"
 
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:

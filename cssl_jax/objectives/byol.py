@@ -19,7 +19,7 @@ class BYOL(TwoView):
 
     embedding_dim: Count = 256
     projector_hidden_dim: Count = 4096
-    predictor_hidden_dim: Count = 4096
+    predictor_hidden_dim: Count = 4096  # The predictor's hidden width.
     ema_decay: tuple[Probability, Probability] = (0.99, 1.0)
 
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:

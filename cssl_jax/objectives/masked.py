@@ -58,8 +58,8 @@ class SimMIM(Masked):
     A learned token replaces the masked patches' embeddings, and a linear head predicts the pixels.
     """
 
-    mask_ratio: ProperFraction = 0.6
-    mask_size: Natural = 32  # The side of a square, in pixels. 0 for the encoder's stride.
+    mask_ratio: ProperFraction = 0.6  # The hidden fraction.
+    mask_size: Natural = 32  # A hidden square's side. 0 follows the encoder's stride.
 
     def refusal(self, encoder: nn.Module) -> str | None:
         if not encoder.has_attention:
@@ -106,9 +106,9 @@ class MAE(Masked):
     """
 
     mask_ratio: ProperFraction = 0.75
-    decoder_depth: Count = 8
-    decoder_width: Count = 512
-    decoder_heads: Count = 16
+    decoder_depth: Count = 8  # The decoder's blocks.
+    decoder_width: Count = 512  # The decoder's width.
+    decoder_heads: Count = 16  # The decoder's heads.
 
     drops_patches = True
 

@@ -23,11 +23,11 @@ class MoCo(Contrastive):
     Each view has its own queue, which takes u(k) after the loss.
     """
 
-    embedding_dim: Count = 128
-    projector_hidden_dim: Count = 2048
-    temperature: Positive = 0.2
-    queue_size: Count = 65536
-    ema_decay: tuple[Probability, Probability] = (0.99, 0.999)
+    embedding_dim: Count = 128  # The projector's output width.
+    projector_hidden_dim: Count = 2048  # The projector's hidden width.
+    temperature: Positive = 0.2  # The temperature τ.
+    queue_size: Count = 65536  # Entries per view.
+    ema_decay: tuple[Probability, Probability] = (0.99, 0.999)  # At a task's start and end.
 
     @property
     def queue_length(self) -> int:

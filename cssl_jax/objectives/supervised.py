@@ -20,10 +20,10 @@ from cssl_jax.ops import parallel
 class Supervised(Objective):
     """Cross-entropy over the task's own classes, with a linear head that is new in each task."""
 
-    label_smoothing: Probability = 0.0
-    mixup: NonNegative = 0.0  # α of the Beta(α, α) that the fraction is drawn from; 0 for none.
-    cutmix: NonNegative = 0.0
-    drop_path: BelowOne = 0.0  # Transformers only.
+    label_smoothing: Probability = 0.0  # Label smoothing.
+    mixup: NonNegative = 0.0  # The α of mixup.
+    cutmix: NonNegative = 0.0  # The α of CutMix.
+    drop_path: BelowOne = 0.0  # Stochastic depth, for transformers.
 
     uses_labels = True
     views = 1

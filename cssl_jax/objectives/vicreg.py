@@ -19,9 +19,9 @@ class VICReg(TwoView):
 
     embedding_dim: Count = 2048
     projector_hidden_dim: Count = 2048
-    invariance_weight: NonNegative = 25.0
-    variance_weight: NonNegative = 25.0
-    covariance_weight: NonNegative = 1.0
+    invariance_weight: NonNegative = 25.0  # That term's weight.
+    variance_weight: NonNegative = 25.0  # That term's weight.
+    covariance_weight: NonNegative = 1.0  # That term's weight.
 
     def heads(self, encoder: nn.Module) -> dict[str, nn.Module]:
         hidden = self.projector_hidden_dim

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cssl_jax.errors import listed, printable
 from cssl_jax.runs.store import RunStore
-from cssl_jax.system.formats import Evaluation, Verdict
+from cssl_jax.system.formats import OUTCOME_WORDS, Evaluation, Verdict
 
 if TYPE_CHECKING:  # It imports JAX.
     from cssl_jax.report.groups import Snapshot
@@ -34,6 +34,10 @@ def wrap(text: str, indent: str = "") -> list[str]:
     return textwrap.wrap(printable(text), _WIDTH, subsequent_indent=indent, **options)
 
 
+def outcome(stored: str) -> str:
+    return OUTCOME_WORDS.get(stored, stored)
+
+
 def verdicts(judged: Sequence[Verdict], every: bool = False) -> list[str]:
     """The last verdict, and the last few before it that were not fully accepted or were novel."""
     notable = [
@@ -44,7 +48,7 @@ def verdicts(judged: Sequence[Verdict], every: bool = False) -> list[str]:
     shown = judged if every else [*notable[-_EARLIER_VERDICTS:], *judged[-1:]]
     lines = [line for verdict in shown for line in wrap(verdict["words"], "  ")]
     if len(shown) < len(judged):
-        counts = collections.Counter(verdict["outcome"] for verdict in judged)
+        counts = collections.Counter(outcome(verdict["outcome"]) for verdict in judged)
         lines.insert(0, f"Verdicts: {', '.join(f'{n} {word}' for word, n in counts.items())}.")
     return lines
 
@@ -128,5 +132,5 @@ def _encoder(run: "Snapshot") -> str:
     family = type(encoder.build(run.plan.data.image_size)).__name__
     variant = encoder.name.removeprefix(family.lower()).lstrip("_")
     if encoder.with_sizes() != dataclasses.replace(encoder, depths=(), width=0).with_sizes():
-        return f"a resized {family}"
+        return f"a custom-sized {family}"
     return f"{family}-{variant if variant.isdecimal() else variant[0].upper()}"

@@ -22,16 +22,23 @@ COLUMNS = {
     "before": Column("the mean accuracy in percent on the trained tasks, before any training."),
     "final": Column("the same after all training, on the same tasks.", better=1),
     "forgetting": Column("how far earlier tasks end below their best since training.", better=-1),
-    "forward transfer": Column("what earlier tasks gave a task before its training.", better=1),
+    "forward transfer": Column(
+        "how much the earlier tasks improved a task before it was trained.", better=1
+    ),
     "backward transfer": Column("how earlier tasks changed after their training.", better=1),
     "stability": Column("how far earlier tasks end below their best at any time.", better=-1),
     "plasticity": Column(
-        "accuracy on tasks still to come, less what fine-tuning has after them.", better=1
+        "the accuracy on future tasks, minus what fine-tuning reaches by training on them.",
+        better=1,
     ),
-    "loss": Column("the last training loss. It compares only runs of the same methods.", digits=3),
+    "loss": Column(
+        "the last training loss. Compare it only between runs of the same methods.", digits=3
+    ),
     "spread": Column("1 for evenly spread features, and 0 for collapsed ones.", digits=3),
     "effective rank": Column("about how many dimensions the features use."),
-    "seconds per step": Column("the median. It compares only equal machines.", digits=2, better=-1),
+    "seconds per step": Column(
+        "the median. Compare it only between equal machines.", digits=2, better=-1
+    ),
     "stored images": Column("the most that the strategy keeps from task to task.", digits=0),
 }
 
@@ -113,7 +120,10 @@ def of_evaluation(name: str, groups: Sequence[Group], finals: dict[Group, Matrix
     if are_alike and 1 < len(names) <= _TASKS_SIDE_BY_SIDE and "tasks" not in every[0].entry:
         caption = f"Final {probe} accuracy (%) by task, {about}"
         tables.append(_side_by_side(f"{name} by task", names, seeds, caption))
-    caption = f"Stability and plasticity, in points of {probe} accuracy {about}"
+    caption = (
+        f"Stability and plasticity, in points of {probe} accuracy {about} Stability is the drop"
+    )
+    caption += " from a task's best accuracy, so lower is better."
     return [*tables, _table(name, seeds, Scores.trade_off, caption, "stability and plasticity")]
 
 
@@ -121,9 +131,16 @@ def of_training(groups: Sequence[Group]) -> list[Table]:
     """The tables that need no labels, with a row for each group."""
     runs = {group: group.finished for group in groups if group.finished}
     about = captions.setting([run for own in runs.values() for run in own])
-    tables = [_table("features", runs, _features, f"The last features {about}")]
+    tables = [
+        _table(
+            "features",
+            runs,
+            _features,
+            f"Loss, spread and effective rank after the last task, {about}",
+        )
+    ]
     if len(groups) > 1:
-        tables.append(_table("cost", runs, _cost, f"Training's cost {about}"))
+        tables.append(_table("cost", runs, _cost, f"Training cost {about}"))
     return tables
 
 
@@ -178,7 +195,7 @@ def _side_by_side(name: str, tasks: list[str], seeds: dict[Group, Any], caption:
     firsts = {(s.run.plan.seed, tuple(s.rows[0])) for own in seeds.values() for s in own}
     firsts = {(seed, line) for seed, line in firsts if None not in line}
     if 0 < len(firsts) == len(dict(firsts)):  # All began alike, seed for seed.
-        rows.insert(0, Row("start", len(firsts), "Start"))
+        rows.insert(0, Row("start", len(firsts), "Before training"))
         lines.insert(0, [line for _, line in firsts])
     means = {
         task: [over_seeds(line[i] for line in own) for own in lines] for i, task in enumerate(tasks)

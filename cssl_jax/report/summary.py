@@ -14,7 +14,7 @@ from cssl_jax.runs.run import Run
 from cssl_jax.system.formats import Evaluation
 
 _TASKS_PER_TABLE, _COMPARISONS = 8, 4
-_COMPARED = ["", "start", "adapted", "difference", "95% interval", ""]
+_COMPARED = ["", "before", "after", "difference", "95% interval", ""]
 
 
 def summarise(store: Run, results: Results, names: Sequence[str], files: Sequence[Path]) -> str:
@@ -74,13 +74,13 @@ def _adapted(run: Snapshot, compared: dict[str, list[list[str]]]) -> list[list[s
     method = run.plan.method_names[0]
     if run.plan.trains_weights and run.plan.transform:
         method += f" and {run.plan.train.transform}"
-    lines = [f"{baseline} {method} adapted it to {number_of(images, 'image')}."]
+    lines = [f"{baseline} This run has adapted it to {number_of(images, 'image')} ({method})."]
     if len(compared) > _COMPARISONS:
         lines.append(f"These are {_COMPARISONS} of {len(compared)} scored tasks.")
     if not compared:
         flag = "--config.evaluation.transfer.path=labelled/"
         lines += [
-            "Whether that made it better is not known, since no labelled images were scored.",
+            "Its gain has not been measured, since there are no labelled test images.",
             "To find out, put a few hundred other images into a folder for each class, and run:",
             f"  cssl-jax evaluate {quoted(run.store.path)} {flag}",
         ]

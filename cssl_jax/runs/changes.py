@@ -55,8 +55,8 @@ def _record(run: Run, overrides: Mapping[str, str]) -> dict[str, Any]:
     waiting = [key for key in new if run.is_finished() or not key.startswith("guard.")]
     if waiting and stage >= len(run.stages) and not plan.scenario.is_open_ended:
         raise UserError(
-            f"{waiting[0]} would hold from the next task, and the run has begun its last. Go back "
-            f"first, or start a new run:\n  {run.rollback_command(max(stage - 1, 0))}"
+            f"{waiting[0]} would apply from the next task, but the run has begun its last one. "
+            f"Roll back first, or start a new run:\n  {run.rollback_command(max(stage - 1, 0))}"
         )
     check_devices(changed(plan, given), training=True)
     for path in new.get("guard.path", ()):  # Now, and not on the night of the next delivery.

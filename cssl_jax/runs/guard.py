@@ -1,4 +1,4 @@
-"""The guard: a task's change is kept, interpolated or rejected. docs/guard.md has the rules."""
+"""The guard: a task's change is kept, interpolated or rejected. docs/streams.md has the rules."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ REJECTED, INTERPOLATED = "turned down", "pulled back"  # As a verdict's `outcome
 _FRACTIONS = {1.0: "all", 0.5: "a half", 0.25: "a quarter"}
 _TASKS = 5  # So many are judged at most, and a new task costs no more than the last.
 _SAMPLED = 256  # Images, for what needs no labels.
-_UNCHANGED = "was turned down, and the encoder is as before."
+_UNCHANGED = "was rejected, so the encoder is unchanged."
 
 
 class Candidate(NamedTuple):
@@ -97,7 +97,10 @@ class Guard(contextlib.AbstractContextManager):
         run.write_encoder(formats.TURNED_DOWN, run.stages[stage][-1], whole.encoder)
         cause, reason = "collapsed", "Its features collapsed: all images look alike to it."
         if in_full:
-            cause, reason = "harm", f"{_harm(in_full)} A half and a quarter of it did harm too."
+            cause, reason = (
+                "harm",
+                f"{_harm(in_full)} Keeping a half or a quarter of the update lowered it too.",
+            )
         words = f"{_UNCHANGED} {reason}"
         _record(run, stage, REJECTED, words, found_new, cause=cause, sets=in_full)
         return None
@@ -153,7 +156,7 @@ class Guard(contextlib.AbstractContextManager):
         name, names = paths.locate(path).name, [paths.locate(p).name for p in plan.guard.path]
         images = _Images(name if names.count(name) == 1 else path, store, indices)  # a/val, b/val
         if not images.can_judge:
-            words = "guard.path %s judges nothing: it needs two class folders or more."
+            words = "The guard cannot use guard.path %s, which needs two class folders or more."
             log.warning(words, printable(path))
         return images
 
@@ -186,13 +189,13 @@ def _keep(
     outcome, words, cause = "accepted", f"was accepted.{_changes(sets)}", None
     if fraction < 1:
         outcome, cause = INTERPOLATED, "harm"
-        words = f"was pulled back to {_FRACTIONS[fraction]} of its change. {_harm(in_full)}"
+        words = f"was interpolated: {_FRACTIONS[fraction]} of its update is kept. {_harm(in_full)}"
         words += _changes(sets)
     elif all(each["too_small"] for each in sets):
         outcome = "not judged"
-        words = "was kept, but not judged: "
-        words += "the labelled images are too few." if sets else "no labelled images are available."
-        words += f" See guard.path.{_changes(sets)}"
+        words = "was kept, but not judged: the guard has "
+        words += "too few labelled images. Add more to" if sets else "no labelled images. See"
+        words += f" guard.path.{_changes(sets)}"
     _record(run, stage, outcome, words, new, fraction=fraction, cause=cause, sets=sets)
 
 
@@ -203,15 +206,16 @@ def _record(
     words = f"Task {task} ({run.stage_name(stage)}) {words}"
     if new and new["is_unlike"]:
         words += (
-            f" Its images are unlike everything before them: {new['nearer_to_own']:.0f}% are "
-            "nearer to their own centre than to any earlier task's."
+            f" Its images are unlike those of all earlier tasks: {new['nearer_to_own']:.0f}% are "
+            "nearer to their own centroid than to any earlier task's. If they are the wrong "
+            "images, move them away and roll back to before this task."
         )
     verdict: Any = {"task": task, "outcome": outcome, "fraction": 0.0, "cause": None}
     verdict |= {"words": words, "sets": [], "novelty": new}
     run.history.verdicts[stage] = verdict | more
     run.write_history()
     if outcome in (REJECTED, INTERPOLATED):
-        log.info("Task %d is %s.", task, outcome)
+        log.info("Task %d is %s.", task, formats.OUTCOME_WORDS[outcome])
 
 
 def _harm(sets: Sequence[Comparison]) -> str:
@@ -222,13 +226,13 @@ def _harm(sets: Sequence[Comparison]) -> str:
         for each in sets
         for against in each["harmed"][:1]
     ]
-    return f"In full it lowered k-NN accuracy {some(falls, 3)}."
+    return f"The full update lowered k-NN accuracy {some(falls, 3)}."
 
 
 def _changes(sets: Sequence[Comparison]) -> str:
     counted = [each for each in sets if each["images"] >= harm.FEWEST_IMAGES]
     pairs = ", ".join("{current:.1f} → {candidate:.1f}% on {name}".format(**s) for s in counted)
-    words = f" As kept, k-NN accuracy goes {pairs}." if counted else ""
+    words = f" The k-NN accuracy went {pairs}." if counted else ""
     if small := ["{name} ({images:,} images)".format(**s) for s in sets if s["too_small"]]:
-        words += f" Too small to show a fall of {harm.VISIBLE_FALL} points: {some(small, 3)}."
+        words += f" A drop of {harm.VISIBLE_FALL} points cannot be ruled out on {some(small, 3)}."
     return words

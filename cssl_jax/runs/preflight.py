@@ -130,7 +130,7 @@ def _in_words(seconds: float) -> str:
 
 def _announce_fit(plan: Plan, images: int) -> None:
     name, strategy = plan.method_names
-    log.info("Fitting %s in one pass over %s.", name, number_of(images, "image"))
+    log.info("Fitting the linear map (%s) in one pass over %s.", name, number_of(images, "image"))
     unused = [] if plan.is_finetuning or plan.strategy.merges_tasks else [strategy]
     if plan.evaluation.compare and (plan.train.steps or plan.optimizer != Optimizer()):
         unused += ["train.steps", "optimizer.*"]

@@ -43,11 +43,11 @@ def check(path: Path, config: Config) -> tuple[Config, Run | None]:
     stored = run.plan
     if config.train.precision == "auto" and precision != stored.train.precision:
         precision = stored.train.applied_precision
-        log.info("The run goes on in %s, as it began.", precision)
+        log.info("The run resumes in %s, as it began.", precision)
     encoder, data = config.encoder.completed(stored.encoder), filled_in(config.data, stored.data)
     plan, kept = to_plan(config, encoder=encoder, data=data), run.record.get("kept", ())
     if f"not {plan.strategy_name}" in kept:  # A default that has changed since.
-        log.info("The run goes on with the strategy %s, as it began.", stored.strategy_name)
+        log.info("The run keeps the strategy %s, with which it began.", stored.strategy_name)
         plan = to_plan(plan, strategy=stored.strategy, strategy_name=stored.strategy_name)
     settled: dict[str, object] = {"train.precision": precision}
     settled["data.pixel_range"] = data.pixel_range or stored.data.pixel_range

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def when(task: int | None) -> str:
-    return "before any training in this run" if task is None else f"after task {task}"
+    return "before any training" if task is None else f"after task {task}"
 
 
 def record_of(plan: Plan) -> dict[str, Any]:
@@ -155,9 +155,9 @@ class Run(RunStore):
         if gone := [each for each in lacking if not has_images[each]]:
             file = self.path / TRANSFORMS / formats.weights_name(self.stages[lacking[0]][-1])
             raise UserError(
-                f"{printable(file)} is damaged or missing, and the images of task {some(gone)} are "
-                "gone. To go on would forget them.\nRestore the file or the images, or give them "
-                f"up: {self.rollback_command(gone[0])}"
+                f"{printable(file)} is damaged or missing, and the images of task {some(gone)} "
+                "are gone. Continuing would forget what was learned from them.\nRestore the file "
+                f"or the images, or give them up: {self.rollback_command(gone[0])}"
             )
         return sums.unpack(chain) or None, lacking
 
@@ -198,9 +198,9 @@ class Run(RunStore):
         encoder = self.encoder(own, folder=TURNED_DOWN if is_rejected else ENCODERS)
         if adapters and own is not None:
             encoder = self.with_adapters(encoder, own)
-        about = f"The encoder is {self.plan.encoder.name}, as it was {when(own)}."
+        about = f"Using the run's encoder from {when(own)}."
         if is_rejected:
-            about += " The guard turned it down."
+            about += " The guard rejected it."
         elif is_provisional:
             about += " That is the latest so far: the run has not finished."
         return Selection(encoder, about, is_rejected, is_provisional, can_attach)
@@ -211,7 +211,7 @@ class Run(RunStore):
         if file.record.get("is_presumed"):
             log.warning(
                 "%s has no fingerprint of its own, and its first images were not found, so it is "
-                "taken on trust that this run made it.",
+                "assumed, but not checked, that this run made it.",
                 file.path,
             )
         for encoder in self._candidates(file):

@@ -1,4 +1,4 @@
-"""A run's files, which docs/runs.md describes. Reading them needs neither JAX nor a method."""
+"""A run's files, which docs/reference.md lists. Reading them needs neither JAX nor a method."""
 
 import contextlib
 import dataclasses

@@ -109,7 +109,9 @@ def read(settings: DataSettings, scenario: Scenario, history: History) -> Datase
             inbox[dataset.domain_names[dataset.task_numbers[row]]].append(available)
     tasks, deliveries, notes = arrange(inbox, dataset.deliveries, history, settings)
     if retagged:
-        notes.append(f"Not new, since only their metadata differ from a task's: {retagged:,}.")
+        notes.append(
+            f"These images are not new, since only their metadata have changed: {retagged:,}."
+        )
     if not tasks:
         if any(name in inbox or "arriving" in why for name, why in deliveries.waiting.items()):
             raise NothingYetError("\n".join([*map(printable, notes), "No task is ready yet."]))
@@ -182,7 +184,7 @@ def arrange(
             had_tests, has_tests = (any(each.is_test for each in own) for own in (stored, rest))
             if had_tests > has_tests if history.keeps_rest else name in folders:
                 notes.append(
-                    f"{name} has lost images since it was task {task}, so is scored no more."
+                    f"{name} has lost images since it was task {task}, so it is no longer scored."
                 )
         owners |= dict.fromkeys(_contents(tasks[-1].images), task)
 
@@ -281,7 +283,9 @@ def _decide(
             waiting.pop(name, None)
             if fresh:
                 files = _files(name, fresh)
-                passed_over[name] = f"All that is new is in the test set, so is no task: {files}."
+                passed_over[name] = (
+                    f"The only new images are test images, so there is no new task: {files}."
+                )
             elif name not in begun:
                 whose = f"Its images are those of task {some(known)}."
                 passed_over[name] = whose if known else "You chose to ignore it."
@@ -376,6 +380,6 @@ def _told(deliveries: Deliveries, earlier: Deliveries) -> Iterator[str]:
         about["Waiting", why].append(name)
     for name, why in deliveries.passed_over.items():
         if earlier.passed_over.get(name) == why:
-            why = "As before; `cssl-jax status` says why."
+            why = "`cssl-jax status` gives the reason."
         about["Passed over", why].append(name)
     return (f"{verb}: {some(own)}. {why}" for (verb, why), own in about.items())

@@ -152,9 +152,9 @@ class Training(contextlib.AbstractContextManager):
             state = plan.train_step.init(plan.seed, self._previous(stage))
         if lost := range(at.task + 1 if at else 0, stage):
             log.warning(
-                "No checkpoint is left of the end of task %d, so the run goes on from its encoder "
-                "alone. Lost is all else that was learned from task %d on: the heads, and any "
-                "queues, importances and kept images.",
+                "No checkpoint is left of the end of task %d, so the run resumes from its "
+                "encoder alone. What the heads, queues, importance weights and replay memory "
+                "gained from task %d on is lost.",
                 lost[-1],
                 lost[0],
             )

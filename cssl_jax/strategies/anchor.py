@@ -29,7 +29,7 @@ class Anchor(Strategy):
     """
 
     weight: NonNegative = 3.0
-    images: Count = 16  # New in each step.
+    images: Count = 16  # Synthetic images per step.
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         teacher = {"teacher": task.model.only("encoder")} if task.has_past else {}

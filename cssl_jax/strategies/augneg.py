@@ -26,8 +26,8 @@ class ContrastiveAugNeg(CaSSLe):
     objective has a queue, otherwise u(f) of the batch. The two switches are those of Table 5.
     """
 
-    teacher_negatives_in_l1: bool = True
-    current_negatives_in_l2: bool = True
+    teacher_negatives_in_l1: bool = True  # The ablation of Table 5.
+    current_negatives_in_l2: bool = True  # The ablation of Table 5.
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         model, state = super().begin_task(task)
@@ -70,7 +70,7 @@ class NonContrastiveAugNeg(CaSSLe):
     The teacher's embedding of the other view stands in for a negative.
     """
 
-    negative_weight: NonNegative = 1.0
+    negative_weight: NonNegative = 1.0  # The repelling term's weight.
 
     def loss(self, step: StepLoss) -> Forward:
         forward = super().loss(step)

@@ -157,6 +157,7 @@ class Joint(Strategy):
 class WithTeacher(Strategy):
     """Keeps the model as the previous task left it. Without a past the state is None."""
 
+    # The teacher's batch norm statistics.
     teacher_statistics: Literal["stored", "batch"] = "stored"
 
     teacher_parts: ClassVar[tuple[str, ...]] = ("encoder",)

@@ -19,9 +19,9 @@ class CaSSLe(WithTeacher):
     `distill` is the objective's own way to compare two embeddings (AugNeg's §3.2).
     """
 
-    distill_weight: NonNegative = 1.0
-    predictor_hidden_dim: Count = 2048
-    carry_over: bool = False  # Whether g (and AugNeg's teacher queue) outlive a task.
+    distill_weight: NonNegative = 1.0  # The distillation term's weight.
+    predictor_hidden_dim: Count = 2048  # The predictor's hidden width.
+    carry_over: bool = False  # Whether the predictor and teacher queue outlive a task.
 
     teacher_parts = ("encoder", "projector")
 

@@ -22,11 +22,11 @@ class GLAD(Strategy):
     where a[l, i] is the attention entropy of head i in layer l, without that layer's adapter.
     """
 
-    weight: NonNegative = 0.001  # 0.1 costs DINOv2-S ten points (docs/results.md).
-    epsilon: Positive = 0.1
-    entropy_weight: NonNegative = 0.01  # λ
-    entropy_power: Positive = 1.0
-    query_stride: Count = 1  # The entropy is the mean over every so many queries, to save time.
+    weight: NonNegative = 0.001  # 0.1 costs a pretrained DINOv2-S ten points of k-NN.
+    epsilon: Positive = 0.1  # The regulariser's ε.
+    entropy_weight: NonNegative = 0.01  # The regulariser's λ.
+    entropy_power: Positive = 1.0  # The regulariser's power.
+    query_stride: Count = 1  # Subsamples queries to save time.
 
     task_parts = (ADAPTERS,)
 

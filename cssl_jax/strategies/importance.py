@@ -18,7 +18,7 @@ from cssl_jax.strategies.base import StepLoss, StepUpdate, Strategy, TaskStart
 class Anchored(Strategy):
     """Adds weight · Σ importance (θ - θ*)², θ* being the encoder as the task found it."""
 
-    weight: NonNegative = 100.0
+    weight: NonNegative = 100.0  # The added term's weight.
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         encoder = task.model.params["encoder"]
@@ -66,8 +66,8 @@ class SI(Anchored):
     """
 
     weight: NonNegative = 1.0
-    damping: Positive = 1.0  # ξ
-    rule: Literal["path", "clipped"] = "path"
+    damping: Positive = 1.0  # The damping ξ.
+    rule: Literal["path", "clipped"] = "path"  # `clipped` follows LUMP's code.
 
     def begin_task(self, task: TaskStart) -> tuple[Model, Any]:
         model, state = super().begin_task(task)

@@ -33,7 +33,7 @@ class Osiris(WithMemory):
 
     reservoir_size: Count = 500
     replay_fraction: Positive = 0.75
-    past: Literal["replay", "distill"] = "replay"
+    past: Literal["replay", "distill"] = "replay"  # Osiris-R or Osiris-D.
 
     def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
         is_simclr = isinstance(objective, SimCLR) and not objective.uses_labels

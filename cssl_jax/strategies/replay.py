@@ -22,7 +22,7 @@ class WithMemory(Strategy):
     """Keeps unaugmented images of the earlier tasks, as many of one as of another."""
 
     reservoir_size: Count = 256
-    replay_fraction: Positive = 0.25  # The images drawn in a step, over those of the batch.
+    replay_fraction: Positive = 0.25  # Images replayed, relative to the batch.
 
     adds_images = True
 

@@ -21,7 +21,7 @@ from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskS
 class WithReservoir(Strategy):
     """Keeps a reservoir of all images seen. Replay starts as soon as it holds any."""
 
-    reservoir_size: Count = 200
+    reservoir_size: Count = 200  # Images kept.
 
     def begin(self, task: TaskStart, **more_like: Array) -> dict[str, Any]:
         like = {"batch": task.batch_like, **more_like}
@@ -109,7 +109,7 @@ class LUMP(WithReservoir):
     Each view becomes m · current + (1 - m) · replayed, with one m ~ Beta(α, α) per step.
     """
 
-    alpha: Positive = 0.1
+    alpha: Positive = 0.1  # The α of the mixing weight.
 
     def refusal(self, objective: Objective, encoder: nn.Module) -> str | None:
         return "a mixture of two images has no label" if objective.uses_labels else None

@@ -1,4 +1,4 @@
-"""The names under which things are stored. docs/runs.md says what each holds.
+"""The names under which things are stored. docs/reference.md says what each holds.
 
 Users' runs carry these names, so changing one needs a migration. Code may be renamed freely.
 """
@@ -33,6 +33,8 @@ HISTORY_KEYS = ("verdicts", "changes", "skipped", "rollbacks", "waiting", "passe
 PREPROCESSING_KEYS = ("resize", "crop", "mean", "std")  # In exports and files of features.
 INTERPOLATION = "interpolation"  # Beside those, unless it is bicubic.
 LICENSE_KEYS = ("license", "license_name", "license_link")  # As in a model's card.
+# What the terminal and the reports call these stored outcomes of a verdict.
+OUTCOME_WORDS = {"turned down": "rejected", "pulled back": "interpolated"}
 READING_KEYS = ("bands", "pixel_range")  # Beside the preprocessing, where a run has them.
 # The fields of an encoder's module that change its features. A fingerprint has them in this order.
 UNSEEN_IN_WEIGHTS = ("heads", "mean_pooling", "epsilon", "small_stem_padding", "window")
@@ -111,8 +113,8 @@ class Verdict(TypedDict):
 
     task: int
     outcome: str
-    fraction: float
-    cause: str | None
+    fraction: float  # Of the update, that was kept.
+    cause: str | None  # Why not all: `harm`, `diverged` or `collapsed`.
     words: str
     sets: list[Comparison]
     novelty: NotRequired[Novelty | None]
@@ -128,13 +130,13 @@ class Rollback(TypedDict):
 class Evaluation(TypedDict):
     """An evaluation in `results.json`."""
 
-    settings: dict[str, Any]
-    tasks: NotRequired[list[dict[str, Any]]]
-    rows: list[list[int]]
+    settings: dict[str, Any]  # The method, and the keys that bear on its scores.
+    tasks: NotRequired[list[dict[str, Any]]]  # Only for transfer: the other data set.
+    rows: list[list[int]]  # The tasks trained by each row. A joint run has one row.
     untrained: list[Any]
     accuracy: list[list[Any]]
     final: float | None
     also: dict[str, dict[str, list[Any]]]
     backward_transfer: NotRequired[float | None]
     stability: NotRequired[float | None]
-    plasticity: NotRequired[dict[str, Any]]
+    plasticity: NotRequired[dict[str, Any]]  # By the path of each baseline run.

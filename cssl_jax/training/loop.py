@@ -33,18 +33,19 @@ Epochs = Annotated[int, Range(lambda v: IN_STEPS <= v < 2**31, "at least 0 and b
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-    epochs: Epochs = 500  # Per task. With 0 the starting encoder is only scored.
+    epochs: Epochs = 500  # Per task. 0 only scores, and -1 uses `steps`.
     batch_size: Plural = 256  # Over all devices.
-    log_every_steps: Count = 20
+    log_every_steps: Count = 20  # How often losses are logged.
+    # `auto` is bfloat16 on accelerators that have it.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    rematerialize: bool = False
-    micro_batches: Count = 1  # The encoder takes a device's images in so many passes.
-    fused_attention: bool = False
-    profile_steps: Natural = 0
-    protect_start: bool = False  # Whether `encoder.init_from` counts as an earlier task.
-    steps: Natural = 0  # Per task, where `epochs` is -1.
-    batch_norm: Literal["updated", "frozen"] = "updated"  # The encoder's statistics.
-    average: BelowOne = 0.0  # At a task's end, the previous encoder's weight in a mean.
+    rematerialize: bool = False  # Recomputes activations to save memory.
+    micro_batches: Count = 1  # Gradient accumulation steps.
+    fused_attention: bool = False  # cuDNN's flash attention.
+    profile_steps: Natural = 0  # Steps per task to trace.
+    protect_start: bool = False  # Whether the pretrained model counts as an earlier task.
+    steps: Natural = 0  # Per task, in place of `epochs`.
+    batch_norm: Literal["updated", "frozen"] = "updated"  # Whether the encoder's statistics change.
+    average: BelowOne = 0.0  # The previous encoder's share in weight averaging.
     average_with: Annotated[Literal["previous", "start"], CONSTANT] = "previous"
 
     def __post_init__(self) -> None:

@@ -51,7 +51,7 @@ def advice(step: TrainStep, state: TrainState, batch_size: int) -> str | None:
     """
     if hosts.are_several() or step.objective.single_pass:  # One host could not compile alone.
         return None
-    log.info("The memory has run out. Looking for settings that fit.")
+    log.info("The device has run out of memory. Looking for settings that fit.")
     images, limit = batch_size // len(parallel.devices()), available()
     count, room = state.model.micro_batches, _USABLE * limit
     size = _needed(step, state, images, count)

@@ -21,24 +21,25 @@ LastBlocks = Annotated[int, fields.Range(lambda v: v >= BY_ENCODER, "at least 0,
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    name: Literal["lars", "adamw"] = "lars"
-    learning_rate: fields.Positive = 0.4
-    base_batch_size: fields.Natural = 256  # The rate is per so many images, unless this is 0.
-    warmup_epochs: fields.NonNegative = 10.0
-    warmup_from: fields.NonNegative = 0.003
-    weight_decay: fields.NonNegative = 1e-4
-    clip_norm: fields.NonNegative = 0.0  # Of the whole gradient; 0 for no clipping.
-    layer_decay: fields.Fraction = 1.0
-    freeze_lowest: fields.Natural = 0  # Blocks of the encoder, wherever there is a past to keep.
-    freeze_deepest: fields.Natural = 0
-    momentum: fields.Probability = 0.9
-    lars_eta: fields.Positive = 0.02
-    lars_skips_bias_and_norm: bool = True
-    adam_betas: tuple[fields.BelowOne, fields.BelowOne] = (0.9, 0.999)
-    warmup_fraction: fields.BelowOne = 0.0  # Of a task's steps, added to `warmup_epochs`.
+    name: Literal["lars", "adamw"] = "lars"  # The optimiser.
+    learning_rate: fields.Positive = 0.4  # The peak rate.
+    base_batch_size: fields.Natural = 256  # The rate is per this many images. 0 disables scaling.
+    warmup_epochs: fields.NonNegative = 10.0  # Each task's warm-up.
+    warmup_from: fields.NonNegative = 0.003  # The warm-up's first rate.
+    weight_decay: fields.NonNegative = 1e-4  # Weight decay.
+    clip_norm: fields.NonNegative = 0.0  # The largest gradient norm. 0 disables clipping.
+    layer_decay: fields.Fraction = 1.0  # The rate's factor per block downwards.
+    freeze_lowest: fields.Natural = 0  # Blocks frozen after the first task.
+    freeze_deepest: fields.Natural = 0  # The same, counted from the top.
+    momentum: fields.Probability = 0.9  # LARS's momentum.
+    lars_eta: fields.Positive = 0.02  # LARS's trust coefficient.
+    lars_skips_bias_and_norm: bool = True  # Whether those take plain SGD steps.
+    adam_betas: tuple[fields.BelowOne, fields.BelowOne] = (0.9, 0.999)  # AdamW's betas.
+    warmup_fraction: fields.BelowOne = 0.0  # Further warm-up, relative to a task's steps.
     head_warmup_fraction: Annotated[float, fields.CONSTANT] = 0.0  # Of the first task.
-    train_last_blocks: LastBlocks = 0  # All that is below them is frozen too. 0 for no limit.
-    low_rank: fields.Natural = 0  # Of a task's change to each of the encoder's kernels. 0 for full.
+    # Freezes all earlier blocks. 0 freezes none, and -1 suits the encoder.
+    train_last_blocks: LastBlocks = 0
+    low_rank: fields.Natural = 0  # The rank of LoRA updates. 0 trains in full.
 
     def peak_rate(self, batch_size: int) -> float:
         return self.learning_rate * batch_size / (self.base_batch_size or batch_size)

@@ -23,10 +23,10 @@ class Position(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointSettings:
-    every_steps: Count = 1000
-    every_minutes: Positive = 5.0
-    keep: Count = 2
-    keep_tasks: Count = 3  # The ends of so many tasks stay besides, to go back to.
+    every_steps: Count = 1000  # Steps between checkpoints.
+    every_minutes: Positive = 5.0  # Minutes between checkpoints.
+    keep: Count = 2  # Recent checkpoints to keep.
+    keep_tasks: Count = 3  # Task ends to keep for rollbacks.
 
     def kept(self, saved: Sequence[Position]) -> list[int]:
         """The numbers of the checkpoints that stay. `saved` has the oldest first."""

@@ -16,7 +16,7 @@ from cssl_jax.data.dataset import from_arrays
 def check(path, changes=None, methods="moco,augneg"):
     config = tiny.config(methods, {"data.path": path, **(changes or {})})
     text, starts = check_data.check(resolve(config))
-    assert ("Training would start." in text) == starts
+    assert ("Nothing here prevents training." in text) == starts
     return " ".join(text.replace(f"{path}/", "").split()), starts
 
 

@@ -257,4 +257,4 @@ def test_true_labels_are_not_replaced_and_untested_classes_are_named(
     refused(*flags, f"--out={images}/mine.csv")
     refused(*flags, f"--examples={images}/mine.csv", f"--out={images}/mine.csv", "--overwrite")
     assert sorted(tmp_path.rglob("*")) == before
-    assert "That leaves out b." in command(*flags)
+    assert "leaves out b." in command(*flags)

@@ -321,7 +321,7 @@ def test_the_documented_onnx_lines_give_the_features_of_embed(
     changes = {"data.fit": fit, "data.interpolation": interpolation}
     run, _ = write_run(tmp_path / "run", photos, VIEW | changes, stored=(0,))
     export(run, "encoder.onnx", None)
-    lines = (Path(__file__).parents[2] / "docs/export.md").read_text().split("```python")[1]
+    lines = (Path(__file__).parents[2] / "docs/encoder.md").read_text().split("```python")[1]
     files = sorted(file for file in pictures.rglob("*") if file.is_file())
     for file, expected in zip(files, load_encoder(run)(files), strict=True):
         shutil.copy(file, "query.jpg")

@@ -98,14 +98,14 @@ def test_features_are_not_converted_across_trained_weights(embed, refused, comma
     assert "cannot be converted" in message and "--task=0" in message
     assert not Path("new.npz").exists()
     text = assert_each_finds_itself(command, "trained", "old.npz")
-    assert "another, from after task 1. To use it, embed the images again" in text
+    assert "is another. To use it, embed the images again" in text
 
 
 def test_an_index_outlives_a_rollback_and_the_task_that_takes_its_number(embed, command, refused):
     embed("mapped", "images", "index.npz")
     assert "another" not in assert_each_finds_itself(command, "mapped", "index.npz")
     command("rollback", "mapped", "--to=0")
-    assert "another, from after task 0" in assert_each_finds_itself(command, "mapped", "index.npz")
+    assert "rolled back" in assert_each_finds_itself(command, "mapped", "index.npz")
     run = Run.open(Path("mapped"))
     write_encoder(run, 1, run.encoder(None).model, map_seed=2)
     assert "converts the index" in assert_each_finds_itself(command, "mapped", "index.npz")
@@ -136,7 +136,7 @@ def test_files_that_the_run_did_not_make_are_refused(embed, refused):
         "other": "was not made by any encoder",
         "saved": "does not say which encoder",
         **dict.fromkeys(["else", "cut", "flipped"], "is damaged"),
-        "absent": "is no file",
+        "absent": "is not a file",
     }.items():
         assert words in refused("search", "mapped", f"{name}.npz", "images")
         assert words in refused("embed", "mapped", f"{name}.npz", "--out=new.npz")
@@ -159,15 +159,15 @@ def test_a_file_of_the_first_release_is_tested_on_its_images(here, command, refu
     shutil.unpack_archive(RECORDED / "runs/format-1-bee85ae.zip", ".")
     run, old = "moco,augneg/finished", RECORDED / "bee85ae/features.npz"
     query = shutil.copy("photos/test/class0/2.png", "query.png")
-    assert "on trust" not in command("search", run, old, query, "--out=found.csv")
+    assert "not checked" not in command("search", run, old, query, "--out=found.csv")
     first = rows_of("found.csv")[0]
     assert first["path"] == "photos/test/class0/2.png" and float(first["similarity"]) > 0.99999
     assert "was not made" in refused("search", "trained", old, query)
     shutil.rmtree("photos")
-    assert "on trust" in command("search", run, old, query, "--out=found.csv")
+    assert "not checked" in command("search", run, old, query, "--out=found.csv")
     assert rows_of("found.csv")[0] == first
     command("embed", run, old, "--task=0", "--out=again.npz")
-    assert "on trust" in command("search", run, "again.npz", query)
+    assert "not checked" in command("search", run, "again.npz", query)
 
 
 def test_an_update_computes_only_what_has_changed(embed):
@@ -243,7 +243,7 @@ def test_deep_images_keep_the_range_of_their_index(embed, command):
     assert float(rows_of("found.csv")[0]["similarity"]) > 0.99999
     deep(7, 1023)
     text = embed("mapped", "images", "index.npz", "--update")
-    assert "Computed 1 row," in text and "4095 white. Values beyond are cut off" in text
+    assert "Computed 1 row," in text and "4095 white. Values outside that range are clipped" in text
     embed("mapped", "images", "fresh.npz")
     assert_same("index.npz", "fresh.npz")
 

@@ -62,7 +62,7 @@ def test_tasks_are_in_times_order(names):
         ("281225|030126", "dates=day_first or --config.data.dates=year_first", "day_first"),
         ("28.12.|03.01.", "may span a new year", None),
         ("December|January", "may span a new year", "none"),
-        ("February|January|misc", "misc is none", "none"),
+        ("February|January|misc", "misc is not", "none"),
         ("1/3/2025|2025-03-01|28/3/2025", "are one date", None),
     ],
 )
@@ -75,7 +75,7 @@ def test_an_unclear_order_is_refused_with_a_remedy(names, words, way):
 def test_a_stream_takes_months_in_turn_and_an_earlier_one_as_it_comes(tmp_path):
     write(tmp_path, *numbered("March", "April"))
     assert read(tmp_path, History(["March"])).domain_names == ("March", "April")
-    assert "in time's order: March, April" in told(read(tmp_path, History()))
+    assert "sorted by date: March, April" in told(read(tmp_path, History()))
     assert read(tmp_path, History(), dates="none").domain_names == ("April", "March")
     late = read(write(tmp_path, *numbered("February")), History(["March", "April"]))
     assert late.domain_names == ("March", "April", "February")
@@ -90,4 +90,4 @@ def test_a_manifests_tasks_are_in_times_order(tmp_path):
 @pytest.mark.parametrize(("names", "count"), [(["spring", "autumn"], 1), (["day10", "day2"], 0)])
 def test_an_order_by_the_alphabet_is_told(names, count):
     assert naming.in_order(names, "auto", notes := []) == names[::-1]
-    assert sum("go by name: autumn, spring" in note for note in notes) == len(notes) == count
+    assert sum("sorted by name: autumn, spring" in note for note in notes) == len(notes) == count

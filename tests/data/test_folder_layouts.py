@@ -81,7 +81,7 @@ LAYOUTS = {
 BY_NAMES = {
     "yolo": ("train/images/1 valid/images/2", {}, "-", "Not used: valid/"),
     "yolo, images first": ("images/train/1 images/val/2", {}, "-", "Not used: images/val/"),
-    "coco": ("train2017/1 val2017/2 annotations/panoptic/3", {}, "-", "Masks .*(1)"),
+    "coco": ("train2017/1 val2017/2 annotations/panoptic/3", {}, "-", "masks .*(1)"),
     "intel": (
         "seg_train/seg_train/a/1 seg_train/seg_train/b/1 seg_test/seg_test/b/2 seg_pred/3",
         {},
@@ -193,7 +193,7 @@ def test_a_flat_folder_holds_masks_only_beside_photos(other, count, tmp_path):
 
 def test_a_stream_takes_numbered_train_folders_and_tells_of_masks(tmp_path):
     write(tmp_path, *numbered("train1", "ground_truth"))
-    assert "Passed over: ground_truth. It holds masks" in told(read(tmp_path, History()))
+    assert "Passed over: ground_truth. It seems to hold" in told(read(tmp_path, History()))
     assert read(write(tmp_path, *numbered("train2")), History()).domain_names == (
         "train1",
         "train2",
@@ -319,7 +319,7 @@ def test_a_streams_tasks_are_in_natural_order_and_each_has_its_own_layout(tmp_pa
         (task.name, len(task.train), len(task.test), data.classes_of(task.train))
         for task in STREAM.tasks(data, 0)
     ] == [("day1", 4, 1, [0]), ("Day2", 5, 0, []), ("day3", 1, 1, [1]), ("day10", 8, 2, [0, 2])]
-    assert "Waiting: day4, day5. No image that can be read" in told(data)
+    assert "Waiting: day4, day5. It has no readable image" in told(data)
     assert len(data.faults) == 1
 
 

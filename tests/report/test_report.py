@@ -117,7 +117,7 @@ def test_the_latex_is_a_papers_table(tmp_path, numbers):
         "seeds. The best is in bold.}",
         r"\label{tab:linear}\smallskip",
     ]
-    assert lines[6].startswith(r"Method & Start & Accuracy\,$\uparrow$ & Forgetting\,$\downarrow$")
+    assert lines[6].startswith(r"Method & Before & Accuracy\,$\uparrow$ & Forgetting\,$\downarrow$")
     assert lines[8:10] == [
         r"CaSSLe & 21.0 ± 1.4 & \textbf{61.0} ± 1.4 & \textbf{25.0} ± 0.0 & \textbf{15.0} ± 0.0 \\",
         r"Fine-tuning & 21.0 ± 1.4 & 47.7 ± 1.4 & 35.0 ± 0.0 & $-$5.0 ± 0.0 \\",

@@ -72,11 +72,11 @@ def test_a_harmful_task_is_turned_down_and_the_stream_goes_on(
     words = f"on precious (240 images) from the current encoder's {judged['current']:.1f}%"
     page = (run / "report.html").read_text().replace("&#39;", "'").partition("<h2")[0]
     for shown in text, command("status", run), page:
-        assert "Task 1 (day2) was turned down" in shown and words in " ".join(shown.split())
+        assert "Task 1 (day2) was rejected" in shown and words in " ".join(shown.split())
         assert "The current encoder is the one after task 0." in shown
     assert json.loads(command("status", run, "--json"))["current"]["task"] == 0
     assert "after task 0" in command("export", run, f"--out={tmp_path}/a.safetensors")
-    assert "turned it down" in command("export", run, f"--out={tmp_path}/b.safetensors", "--task=1")
+    assert "rejected it" in command("export", run, f"--out={tmp_path}/b.safetensors", "--task=1")
 
     command("train", f"--workdir={run}")  # The status is of this command's own tasks.
     arrive(tmp_path / "inbox", "day3")
@@ -116,6 +116,8 @@ def test_a_delivery_unlike_all_before_it_is_named_though_those_are_gone(command,
     command(*flags)
     found = verdicts(tmp_path / "run")
     assert [each["novelty"]["is_unlike"] for each in found[1:]] == [False, True, False]
+    rows = re.findall(r"^ +\d .*", command("status", tmp_path / "run"), re.MULTILINE)
+    assert ["unlike" in row for row in rows] == [False, False, True, False]
     assert " ".join(command("status", tmp_path / "run").split()).count(found[2]["words"]) == 1
 
 
@@ -124,7 +126,7 @@ def test_divergence_and_collapse_do_not_end_the_stream(guarded, command, tmp_pat
     command(*guarded("day1"))
     arrive(tmp_path / "inbox", "day2")
     text = command("train", f"--workdir={run}", "--config.optimizer.learning_rate=1e30", status=3)
-    assert re.search("Task 1 .day2. was turned down.*diverged", text, re.DOTALL)
+    assert re.search("Task 1 .day2. was rejected.*diverged", text, re.DOTALL)
     np.testing.assert_equal(weights(run, 1), weights(run, 0))
     assert "begins again" in command(
         "train", f"--workdir={run}", "--config.optimizer.learning_rate=1e-4"

@@ -20,7 +20,7 @@ from cssl_jax.training.monitor import Monitor
 def test_resuming_in_the_middle_of_a_task(finished, photos, command, tmp_path, monkeypatch):
     run = tmp_path / "run"
     interrupt(monkeypatch, Monitor, "advance", lambda monitor: monitor.run_step == 9)
-    assert "same command goes on" in command(*tiny.flags(photos, run, changes=OFTEN), status=130)
+    assert "same command to resume" in command(*tiny.flags(photos, run, changes=OFTEN), status=130)
     assert len(tiny.results(run)["evaluations"]["knn"]["accuracy"]) == 1
 
     moved = shutil.copytree(photos, tmp_path / "moved")
@@ -84,5 +84,5 @@ def test_a_run_keeps_its_precision_on_another_kind_of_machine(
     assert "'float32' there" in refused(
         *tiny.flags(photos, run, changes={"train.precision": "bfloat16"})
     )
-    assert "goes on in float32" in command(*tiny.flags(photos, run))
+    assert "resumes in float32" in command(*tiny.flags(photos, run))
     np.testing.assert_equal(tiny.outcome(run), tiny.outcome(finished))

@@ -50,11 +50,11 @@ def test_a_task_that_is_rolled_back_trains_again_bit_for_bit(to, run, photos, co
     images = tiny.pixels(photos / "test")
     earlier = cssl_jax.load_encoder(run, to)(images)
     text = command("rollback", run, f"--to={to}")
-    assert "again, unless" in text and "encoder alone" not in text
+    assert "again, unless" in text and "new heads" not in text
     assert before <= set(tiny.contents(run).values())
     np.testing.assert_equal(cssl_jax.load_encoder(run)(images), earlier)
     assert status(command, run)["current"]["task"] == to
-    command(*text.partition("To go on: cssl-jax ")[2].split())
+    command(*text.partition("To continue: cssl-jax ")[2].split())
     np.testing.assert_equal(tiny.outcome(run), expected)
 
 
@@ -85,17 +85,25 @@ def test_skipped_tasks_leave_no_trace(run, command, tmp_path):
     assert [task["state"] for task in found["tasks"]] == ["trained", "skipped", "skipped"]
     assert found["current"]["task"] == 0 and found["is_finished"]
     np.testing.assert_equal(weights(run, 2), weights(run, 0))
-    assert "takes them again" in command("rollback", run, "--to=0")
+    assert "learns them again" in command("rollback", run, "--to=0")
     command("train", f"--workdir={run}")
     assert [task["name"] for task in status(command, run)["tasks"]] == ["day1", "day3"]
+
+
+def test_status_tells_which_folders_are_gone_after_a_rollback(run, command, tmp_path):
+    command("rollback", run, "--to=0")
+    names = [task["name"] for task in Run.open(run).tasks]
+    shutil.rmtree(tmp_path / "inbox" / names[1])
+    tasks = json.loads(command("status", run, "--json"))["tasks"]
+    assert [task["name"] for task in tasks if task["is_gone"]] == [names[1]]
 
 
 def test_beyond_the_kept_ends_a_run_goes_on_from_the_encoder(run, command, tmp_path):
     arrive(tmp_path / "inbox", "day4")
     command("train", f"--workdir={run}")
-    assert "from the encoder alone" in command("rollback", run, "--to=0")
+    assert "from its encoder, with new heads" in command("rollback", run, "--to=0")
     text = command("train", f"--workdir={run}", *STILL)
-    assert "goes on from its encoder alone" in text
+    assert "resumes from its encoder alone" in text
     np.testing.assert_allclose(*(weights(run, t)["conv1.weight"] for t in (0, 3)), atol=1e-7)
     assert abs(weights(run, 0)["conv1.weight"] - weights(run, None)["conv1.weight"]).max() > 1e-3
 
@@ -107,7 +115,7 @@ def test_a_damaged_checkpoint_whose_folders_are_gone(run, command, tmp_path):
     max(tiny.contents(newest).items(), key=lambda pair: len(pair[1]))[0].write_bytes(b"cut")
     damaged, last = [*tiny.contents(newest).values()], weights(run, 2)
     text = command("train", f"--workdir={run}")
-    assert "Lost is all else that was learned from task 2 on" in text
+    assert "from task 2 on is lost" in text
     assert [*tiny.contents(run / "set-aside/damaged-1").values()] == damaged
     np.testing.assert_equal(weights(run, 2), last)
     assert status(command, run)["current"]["task"] == 3
@@ -225,6 +233,6 @@ def test_a_newline_in_a_path_is_printed_as_text(run, command, refused, tmp_path)
     texts.append(command("train", f"--workdir={run}", f"--config.data.path={inbox}"))
     texts += [refused("rollback", run, "--to=9"), command("rollback", run, "--to=1")]
     assert all("s\\nodd" in text and "\nodd" not in text for text in texts)
-    advice = texts[-1].partition("To go on: cssl-jax train ")[2]
+    advice = texts[-1].partition("To continue: cssl-jax train ")[2]
     pasted = subprocess.check_output(["bash", "-c", f"printf %s {advice}"], text=True)
     assert pasted == f"--workdir={run}"

@@ -161,7 +161,7 @@ def test_lump_mixes_each_step_with_one_beta_distributed_weight():
     def mixtures(state, batch):
         def one(key):
             step = Step(
-                batch, state.strategy, train_step.objective, key, train_step.views.augment, 8
+                batch, state.strategy, train_step.objective, key, train_step.views.augment, 8, ()
             )
             return train_step.strategy.prepare(step).views
 

@@ -84,7 +84,7 @@ def moved(model):
 def prepared(train_step, state, batch):
     def prepare(state, batch):
         context = state.strategy, train_step.objective, state.key(0), train_step.views.augment, 8
-        return train_step.strategy.prepare(Step(batch, *context))
+        return train_step.strategy.prepare(Step(batch, *context, frozen=()))
 
     return jax.device_get(tiny.on_devices(prepare)(state, batch))
 
@@ -128,7 +128,7 @@ def test_osiris_takes_each_term_from_the_right_images_and_projector(past, float6
 
     def embed(state, batch):
         context = state.strategy, train_step.objective, state.key(2), train_step.views.augment, 8
-        views = train_step.strategy.prepare(Step(batch, *context)).views
+        views = train_step.strategy.prepare(Step(batch, *context, frozen=())).views
         now, _ = state.model.apply("encoder", views, train=True)
         teacher = state.strategy.get("teacher", state.model)
         old, _ = teacher.apply("encoder", batch.views, train=False)

@@ -41,7 +41,7 @@ def after_step(monkeypatch, step, act):
 def test_a_signal_saves_the_step_reached(finished, photos, command, tmp_path, monkeypatch):
     flags = tiny.flags(photos, tmp_path / "run")
     after_step(monkeypatch, 7, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    assert "same command goes on" in command(*flags, status=143)
+    assert "same command to resume" in command(*flags, status=143)
     assert saved_steps(tmp_path / "run") == [6, 10]  # The steps that were underway end first.
     assert "Resuming task 1 at step 4 of 6" in command(*flags)
     np.testing.assert_equal(tiny.outcome(tmp_path / "run"), tiny.outcome(finished))

@@ -24,16 +24,18 @@ class Augment:
     Blur and solarising have a probability for each view. Further views take them again in turn.
     """
 
-    crop_scale_from: Fraction = 0.08
+    crop_scale_from: Fraction = 0.08  # The smallest crop's relative area.
+    # Brightness, contrast, saturation and hue.
     jitter: tuple[NonNegative, NonNegative, NonNegative, HueShift] = (0.4, 0.4, 0.2, 0.1)
-    jitter_probability: Probability = 0.8
-    grey_probability: Probability = 0.2
-    blur_probability: PerView = (1.0, 0.1)
-    solarize_probability: PerView = (0.0, 0.2)
-    flip_probability: Probability = 0.5
-    vertical_flip_probability: Probability = 0.0
-    rotation_probability: Probability = 0.0  # By one, two or three quarter turns.
-    preset: Literal["", "natural", "overhead", "microscope", "text"] = ""  # Of `PRESETS`.
+    jitter_probability: Probability = 0.8  # Colour jitter.
+    grey_probability: Probability = 0.2  # Conversion to grey.
+    blur_probability: PerView = (1.0, 0.1)  # Blurring, for each view.
+    solarize_probability: PerView = (0.0, 0.2)  # Solarising, for each view.
+    flip_probability: Probability = 0.5  # Mirroring.
+    vertical_flip_probability: Probability = 0.0  # Vertical flips.
+    rotation_probability: Probability = 0.0  # Quarter turns.
+    # Sets the other `augment` keys.
+    preset: Literal["", "natural", "overhead", "microscope", "text"] = ""
 
     def __call__(self, key: Array, image: Array, aspect: Array, view: Array, size: int) -> Array:
         # One draw for everything: each further call of the generator is slow to compile.

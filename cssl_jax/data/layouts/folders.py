@@ -166,7 +166,10 @@ def _are_no_classes(parent: Folder, tests: list[Folder]) -> bool:
 
 def _about_classes(folders: list[Folder], is_task: bool) -> str:
     listed = some([folder.name for folder in folders], 3)
-    note = f"The folders ({listed}) are read as classes. If wrong, pass --config.data.labels=none."
+    note = (
+        f"The folders ({listed}) are read as classes. If they are not classes, pass "
+        "--config.data.labels=none."
+    )
     for folder in folders:
         if folder.name.lower() in TRAIN_NAMES:
             note += f" To train on {folder.name}/ alone, give {folder.path} as the path."

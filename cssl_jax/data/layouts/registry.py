@@ -1,4 +1,4 @@
-"""Every layout by its name, and which of them a folder has. docs/own-data.md has the table."""
+"""Every layout by its name, and which of them a folder has. docs/data.md has the table."""
 
 import collections
 import dataclasses
@@ -34,7 +34,7 @@ _HINTS = {
         " A table gives labels if it has the columns path and label. One from `classify` gives "
         "none until its column confidence is removed."
     ),
-    ("gz", "tgz", "zip"): " What is compressed must be unpacked first.",
+    ("gz", "tgz", "zip"): " Unpack any compressed files first.",
     ("arrow",): " Hugging Face's Arrow files must be saved with to_parquet first.",
     _UNREAD_PHOTOS: " Raw photos and newer JPEGs must be converted to JPEG first.",
 }
@@ -42,7 +42,7 @@ _NO_FOLDER = (
     "It is a file or a link that leads nowhere, and a task is a folder. If it is an archive, "
     "unpack it. A table is read in a task's folder, or as the path if it has the column task."
 )
-_MASKS = "It holds masks or the like. If it is a task, pass --config.data.companions=keep."
+_MASKS = "It seems to hold segmentation masks. If it is a task, pass --config.data.companions=keep."
 # What browsers and copying tools call a file until it is whole. The last is rsync's.
 _ARRIVING = re.compile(
     r"(?is).*\.(part|partial|filepart|crdownload|download|tmp|aria2)|(.*/)?\.[^/]+\.\w{3,4}\.\w{6}"
@@ -59,8 +59,8 @@ def read_folder(top: Folder, is_task: bool = False) -> Manifest:
     manifest = read_shards(top) or _read_sidecars(top)
     if asked not in ("auto", manifest.layout if manifest else "folders"):
         raise UserError(
-            f"data.layout is {asked}, but {printable(top.path)} has no such files that name or "
-            "hold images. Leave it at auto."
+            f"data.layout is {asked}, but {printable(top.path)} has no files of that layout. "
+            "Leave it at auto."
         )
     manifest = manifest or dataclasses.replace(folders.read(top, is_task), layout="folders")
     used = set(manifest.files)
@@ -144,13 +144,15 @@ def read_inbox(top: Folder, seen: Collection[str]) -> Dataset:
             continue
         ignored += folder.others()
         if arriving := list(filter(_ARRIVING.fullmatch, folder.others())):
-            waiting[name] = f"It is still arriving. If it is not, remove {some(arriving, 3)}."
+            waiting[name] = (
+                f"It seems to be still copying. If it is complete, remove {some(arriving, 3)}."
+            )
         if _has_only_tests(folder):  # A copy goes by the alphabet, so test/ comes first.
             waiting.setdefault(name, "It has only test images. Its train/ may be arriving.")
         elif has_data(folder) and (name in seen or not arriving):
             parts[name] = _read_task(folder)
         if name not in parts or not parts[name].images:
-            waiting.setdefault(name, "No image that can be read is there.")
+            waiting.setdefault(name, "It has no readable image.")
     dataset, deliveries = _joined(parts, top, "task", seen), Deliveries(waiting, passed_over)
     return dataclasses.replace(dataset, ignored=tuple(ignored), deliveries=deliveries)
 
@@ -160,8 +162,9 @@ def left_out(top: Folder, manifest: Manifest | None = None) -> list[str]:
     notes, kinds = [], collections.defaultdict(list)
     if masks := top.all_masks():
         notes.append(
-            f"Masks and their like are left out ({len(masks):,}): {some(masks, 3)}. "
-            "If they are images to learn from, pass --config.data.companions=keep."
+            f"Images that look like segmentation masks are left out ({len(masks):,}): "
+            f"{some(masks, 3)}. If they are images to learn from, pass "
+            "--config.data.companions=keep."
         )
     used = set(manifest.files if manifest else ())
     images = top.images(deep=True) if manifest and manifest.unpack else []

@@ -270,7 +270,7 @@ def _json_lines(file: Path) -> Iterator[dict]:
             yield {**json.loads(line)} if line.strip() else {}
         except (ValueError, TypeError):
             place = f"{printable(file)}, line {number}"
-            raise UserError(f"{place}, is no JSON object. Mend it, or {_WITHOUT}.") from None
+            raise UserError(f"{place}, is not a JSON object. Correct it, or {_WITHOUT}.") from None
 
 
 def _json(file: Path) -> list[dict]:
@@ -281,7 +281,9 @@ def _json(file: Path) -> list[dict]:
     try:
         return [_with_choices(record) for record in json.loads(tables.read_text(file))]
     except (ValueError, TypeError, KeyError, AttributeError):
-        raise UserError(f"{printable(file)} is no JSON table. Mend it, or {_WITHOUT}.") from None
+        raise UserError(
+            f"{printable(file)} is not a JSON table. Correct it, or {_WITHOUT}."
+        ) from None
 
 
 def _with_choices(task: dict) -> dict:

@@ -70,7 +70,10 @@ class Table:
         if not any(self.take(["split"])):
             for name in self.unread:
                 if name not in LABELS and (splits := _as_splits(name, self.columns[name])):
-                    notes.append(f"The column {name} is read as the split. If wrong, remove it.")
+                    notes.append(
+                        f"The column {name} is read as the split. If it is something else, remove "
+                        "it."
+                    )
                     self.columns["split"] = splits
                     del self.unread[name]
                     break
@@ -215,7 +218,9 @@ def with_classes(rows: Sequence[Row], notes: list[str]) -> list[Row]:
     joined = _combinations({*folded.values()})
     labels = {label for label in labels if folded[label] not in joined}
     if lost := sorted(cell for cell in items if single.get(cell) not in labels):
-        notes.append(f"These name no class or several, and are read as no label: {some(lost, 3)}.")
+        notes.append(
+            f"These cells name no class or several, so their images have no label: {some(lost, 3)}."
+        )
     named = {cell: label for cell, label in single.items() if label in labels}
     return spelt_alike([row._replace(label=named.get(row.label, "")) for row in rows], notes)
 
@@ -225,7 +230,7 @@ def spelt_alike(rows: Sequence[Row], notes: list[str]) -> list[Row]:
     counts = collections.Counter(row.label for row in rows)
     spelt = names.spellings(sorted(counts, key=lambda name: (-counts[name], name.swapcase())))
     if changed := [f"{old!r} as {new!r}" for old, new in spelt.items() if old != new]:
-        notes.append(f"Spellings of one class are joined: {some(changed, 3)}.")
+        notes.append(f"These spellings are read as one class: {some(changed, 3)}.")
     return [row._replace(label=spelt[row.label]) for row in rows]
 
 
@@ -341,7 +346,7 @@ def _lines(file: Path, text: str, delimiter: str, header_line: int = 0) -> Itera
     except csv.Error as error:
         if header_line:
             raise UserError(
-                f"{printable(file)} is no valid CSV at line {header_line + reader.line_num}. "
+                f"{printable(file)} is not valid CSV at line {header_line + reader.line_num}. "
                 "Look for a stray quote up to there."
             ) from error
 
