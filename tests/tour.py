@@ -106,8 +106,8 @@ def as_in_colab(environment, folder):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
     notebook, cell = read(), nbformat.v4.new_code_cell
-    # Two more runs would use no other package, and tests/test_notebook.py makes them.
-    replace(notebook, '"finetune", "cassle", ', "")
+    # A third run would use no other package, and tests/test_notebook.py makes it.
+    replace(notebook, '"cassle", ', "")
     notebook.cells = [cell(PRELOADED), *notebook.cells, cell(AFTERWARDS)]
     printed = run(notebook, tiny.write_folders(folder / "photos"), content, kernel_name="colab")
     assert "restart" not in printed

@@ -71,10 +71,8 @@ def _describe(run: RunStore) -> dict[str, Any]:
         stream.inbox_names(DataSettings(**run.record["config"]["data"])) if run.is_stream else []
     )
     for each in tasks:  # A folder's late images are a task named `FOLDER (2)`.
-        each["is_gone"] = bool(names) and {
-            each["name"],
-            each["name"].rpartition(" (")[0],
-        }.isdisjoint(names)
+        spellings = {each["name"], each["name"].rpartition(" (")[0]}
+        each["is_gone"] = bool(names) and spellings.isdisjoint(names)
     present = names if run.is_stream else [*history.waiting, *history.passed_over]
     known = {*(task["name"] for task in run.tasks), *history.waiting, *history.passed_over}
     return {
