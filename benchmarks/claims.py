@@ -17,6 +17,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
+from cssl_jax.runs.store import RunStore
+
 Runs = dict[str, list[dict[str, Any]]]  # By row, each seed's evaluations.
 GLAD_ROWS = {
     "control": "Masked, one task",
@@ -29,6 +31,8 @@ GLAD_ROWS = {
 def read(workdir: Path) -> Runs:
     runs: Runs = collections.defaultdict(list)
     for file in sorted(workdir.glob("*-seed=*/results.json")):
+        if not RunStore.open(file.parent).is_finished():
+            raise SystemExit(f"{file.parent} has not finished. Finish it, or move it away.")
         found = json.loads(file.read_text())["evaluations"]
         row = file.parent.name.partition("-seed=")[0].removeprefix("augneg_domains-")
         runs[row].append({name.partition(":")[0]: each for name, each in found.items()})

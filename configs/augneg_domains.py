@@ -3,7 +3,7 @@
     cssl-jax sweep --config=augneg_domains --config.data.path=DATA --workdir=runs/augneg \\
         --seeds=0,1,2 --methods={simclr,moco},{finetune,cassle,augneg} --methods=simclr,joint
 
-`DATA` is that of the config `domains`. A run takes about six minutes on one core.
+`DATA` is that of the config `domains`. A run takes about seven minutes on one core.
 docs/results.md has what to expect.
 """
 
