@@ -17,6 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
+from cssl_jax.evaluation import metrics
 from cssl_jax.runs.store import RunStore
 
 Runs = dict[str, list[dict[str, Any]]]  # By row, each seed's evaluations.
@@ -40,9 +41,8 @@ def read(workdir: Path) -> Runs:
 
 
 def forgetting(evaluation: dict[str, Any]) -> float:
-    rows = np.array(evaluation["accuracy"])
-    earlier = range(len(rows) - 1)
-    return np.mean([rows[i:-1, i].max() - rows[-1, i] for i in earlier]) if earlier else np.nan
+    found = metrics.forgetting(evaluation["accuracy"])
+    return np.nan if found is None else found  # A joint run has none.
 
 
 def compare(title: str, values: dict[str, list[float]], pairs: list[tuple[str, str]]) -> None:

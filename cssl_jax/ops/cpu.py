@@ -169,13 +169,13 @@ def _forward(x: Array, kernel: Array, stride: int, padding: int) -> tuple[Array,
 
 def _backward(stride: int, padding: int, saved: Any, dy: Array) -> tuple[Array, Array]:
     (x, kernel), dy = saved, jax.lax.optimization_barrier(dy)
-    if _suits_winograd(kernel, stride, padding):
-        _, transposed = jax.vjp(functools.partial(_winograd, x), kernel)
-        return _winograd(dy, kernel[::-1, ::-1].mT), transposed(dy)[0]
     if stride == 1:
         dx = _fastest(dy, kernel[::-1, ::-1].mT, 1, len(kernel) - 1 - padding)
     else:
         [dx] = jax.linear_transpose(lambda x: _plain(x, kernel, stride, padding), x)(dy)
+    if _suits_winograd(kernel, stride, padding):
+        _, transposed = jax.vjp(functools.partial(_winograd, x), kernel)
+        return dx, transposed(dy)[0]
     return dx, _kernel_gradient(x, dy, len(kernel), stride, padding)
 
 

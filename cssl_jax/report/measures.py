@@ -121,9 +121,9 @@ def of_evaluation(name: str, groups: Sequence[Group], finals: dict[Group, Matrix
         caption = f"Final {probe} accuracy (%) by task, {about}"
         tables.append(_side_by_side(f"{name} by task", names, seeds, caption))
     caption = (
-        f"Stability and plasticity, in points of {probe} accuracy {about} Stability is the drop"
+        f"Stability and plasticity, in points of {probe} accuracy {about} Stability is the drop "
+        "from a task's best accuracy, so lower is better."
     )
-    caption += " from a task's best accuracy, so lower is better."
     return [*tables, _table(name, seeds, Scores.trade_off, caption, "stability and plasticity")]
 
 
