@@ -1,7 +1,6 @@
 import json
 import logging
 import os
-import re
 import shutil
 import zipfile
 
@@ -18,7 +17,7 @@ from cssl_jax.data.images.preprocessing import Preprocessing
 from cssl_jax.errors import UserError
 from cssl_jax.features import encoder as encoding
 from cssl_jax.features.store import FeatureStore
-from cssl_jax.runs.run import Run
+from cssl_jax.runs.run import Run, when
 
 PIXELS = np.stack([noise(tiny.SIZE, tiny.SIZE, seed) for seed in range(4)])
 
@@ -152,25 +151,27 @@ def test_of_a_long_strip_only_the_middle_is_enlarged(turn):
 
 
 @pytest.mark.parametrize(
-    ("methods", "changes", "tasks", "says", "lists"),
+    ("methods", "changes", "tasks", "level", "lists"),
     [
-        ("moco,augneg", {}, (None, 0), "after task 0.*has not finished", "after task 0. Choose"),
-        ("moco,augneg", {"train.epochs": 0}, (None,), r"in this run\.$", "name the task start"),
-        ("moco,joint", {}, (None, 1), r"after task 1\.$", "joint run.*after task 1. Choose"),
+        ("moco,augneg", {}, (None, 0), logging.WARNING, "after task 0. Choose"),  # Unfinished.
+        ("moco,augneg", {"train.epochs": 0}, (None,), logging.INFO, "name the task start"),
+        ("moco,joint", {}, (None, 1), logging.INFO, "joint run.*after task 1. Choose"),
     ],
 )
 def test_the_default_is_the_latest_encoder_and_a_wrong_task_is_told_the_others(
-    methods, changes, tasks, says, lists, photos, tmp_path, monkeypatch
+    methods, changes, tasks, level, lists, photos, tmp_path, monkeypatch
 ):
     run, models = write_run(tmp_path, photos, changes, methods, tasks)
     logged = []
     monkeypatch.setattr(api.log, "log", lambda *record: logged.append(record))
     assert_features(load_encoder(run)(PIXELS), models[tasks[-1]])
-    [(level, _, text)] = logged
-    assert re.search(says, text) and (level == logging.WARNING) == ("finished" in says)
+    [(found, _, text)] = logged
+    assert found == level
+    assert [task for task in (None, 0, 1) if when(task) in text] == [tasks[-1]]
     for wrong in {-1, 0, 1, 2} - set(tasks):
         with pytest.raises(UserError, match=lists):
             load_encoder(run, wrong)
+    assert_features(load_encoder(run, "start")(PIXELS), models[None])
 
 
 def test_adapters_are_the_tasks_own_and_only_attached_on_request(photos, folder, tmp_path):
