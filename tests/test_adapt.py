@@ -302,6 +302,18 @@ def test_a_run_on_whole_images_is_not_taken_for_one_with_the_models_crop(
     assert "data.cropping" in refused(*adapt(photos, changes={"data.cropping": "model"}))
 
 
+def test_a_run_with_a_mean_of_its_own_is_not_taken_for_one_with_the_models(
+    adapt, photos, command, refused, tmp_path
+):
+    own = {"evaluation.methods": "", "data.mean": "0.1,0.2,0.3"}
+    command(*adapt(photos, changes=own))
+    again = "train", f"--workdir={tmp_path / 'run'}"
+    assert "data.normalisation" in refused(*adapt(photos, changes={"evaluation.methods": ""}))
+    assert "data.normalisation" in refused(*again, "--config.data.normalisation=model")
+    command(*again)
+    command(*adapt(photos, changes=own))
+
+
 @pytest.mark.parametrize("mean", [None, [0.1, 0.2, 0.3]])
 def test_any_config_takes_a_models_normalisation_unless_one_is_set(
     mean, model, photos, command, tmp_path

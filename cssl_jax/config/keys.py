@@ -102,13 +102,9 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
         del before["encoder.init_from"]  # One path, however it is spelt.
     if not old.data.pixel_range:  # No image has needed one so far.
         del before["data.pixel_range"]
-    # A stored crop stands in for the model's, which it is not if the user chose it.
-    is_dropped = (old.data.cropping, new.data.cropping) == ("own", "model")
-    return ({"data.cropping": ("own", "model")} if is_dropped else {}) | {
-        key: (value, after[key])
-        for key, value in before.items()
-        if key in after and value != after[key] and not is_free(key)
-    }
+    changed = {key: (was, after[key]) for key, was in before.items() if was != after.get(key, was)}
+    # Stored preprocessing stands in for the model's, which it is not if the user chose it.
+    return {k: pair for k, pair in changed.items() if not is_free(k) or pair == ("own", "model")}
 
 
 def _leaf_types(types: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
