@@ -1,5 +1,6 @@
 """`cssl-jax sweep`: each pair of methods, with each value of the varied keys and each seed."""
 
+import collections
 import contextlib
 import itertools
 import logging
@@ -14,12 +15,13 @@ from typing import NamedTuple
 from cssl_jax.cli import report
 from cssl_jax.config import loading, locate, plugins
 from cssl_jax.config.schema import METHODS
-from cssl_jax.errors import UserError, printable
-from cssl_jax.system import accelerators, formats, paths, process
+from cssl_jax.errors import UserError, printable, some
+from cssl_jax.system import accelerators, console, formats, paths, process
 
 log = logging.getLogger(__name__)
 
 MAX_RUNS = 10_000
+_WARNINGS = 10  # Those that are shown.
 _FINISHED = (0, 3)  # The second has a task that the guard rejected.
 
 
@@ -71,14 +73,32 @@ def sweep(
 
     finished = [str(folder / name) for i, name in enumerate(names) if i not in failures]
     text = report.report(finished, out, overwrite=overwrite) if out and finished else ""
+    _repeat_warnings(logs)
     if failures:
         again = f"{len(failures)} of {len(names)} runs failed. The same command tries them again."
         text = "\n".join([text, again, *(failures[i] for i in sorted(failures)[:5])])
     return text.strip(), 2 if failures else 0
 
 
+def _lines(file: Path) -> list[str]:
+    return file.read_text(errors="replace").strip().splitlines()
+
+
+def _repeat_warnings(logs: Sequence[Path]) -> None:
+    """Each once, since a warning about the config or the data comes from every run."""
+    runs = collections.defaultdict(list)
+    for file in logs:
+        for line in dict.fromkeys(_lines(file)):
+            if line.startswith(console.WARNING):
+                runs[line.removeprefix(console.WARNING)].append(file.stem)
+    for words, names in sorted(runs.items(), key=lambda each: -len(each[1]))[:_WARNINGS]:
+        log.warning("%s (In %s.)", words, some(names, 1))
+    if len(runs) > _WARNINGS:
+        log.warning("There are %d more warnings in %s.", len(runs) - _WARNINGS, logs[0].parent)
+
+
 def _cause(file: Path, status: int) -> str:
-    lines = file.read_text(errors="replace").strip().splitlines()
+    lines = _lines(file)
     errors = [line for line in lines if line.startswith("Error: ")]
     if status < 0 or not lines:
         return f"It was stopped by signal {-status}, perhaps for lack of memory: lower --jobs."

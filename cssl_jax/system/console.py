@@ -17,13 +17,14 @@ from cssl_jax.errors import printable
 from cssl_jax.system import hosts
 
 T = TypeVar("T")
+WARNING = "Warning: "
 _STDERR = Console(stderr=True, soft_wrap=True, force_jupyter=False)
 _LINE_SECONDS = 30
 
 
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        prefix = WARNING if record.levelno >= logging.WARNING else ""
         if isinstance(record.args, tuple):
             spelt = (printable(x) if isinstance(x, os.PathLike) else x for x in record.args)
             record.args = tuple(spelt)

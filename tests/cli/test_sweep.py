@@ -209,12 +209,15 @@ def test_a_sweep_goes_past_a_failure_resumes_and_ends_with_a_papers_table(
     own, photos, command, tmp_path
 ):
     out = tmp_path / "runs"
-    flags = tiny.flags(photos, out, "simclr,cassle", {"evaluation.methods": "knn"})[1:]
+    changes = {"evaluation.methods": "knn", "optimizer.warmup_epochs": 99}
+    flags = tiny.flags(photos, out, "simclr,cassle", changes)[1:]
     flags += ["--methods=simclr,cassle", f"--methods=simclr,{own}:StayClose", "--seeds=1"]
     (blocked := out / "folder-simclr-cassle-seed=1").parent.mkdir()
     blocked.touch()
     printed = command("sweep", "--config=folder", *flags, status=2)
     assert "1 of 2 runs failed" in printed and "is a file" in printed
+    [warning] = [line for line in printed.splitlines() if "optimizer.warmup_epochs" in line]
+    assert "StayClose" in warning
 
     blocked.unlink()
     before = tiny.contents(out / "folder-simclr-StayClose-seed=1")
