@@ -139,7 +139,7 @@ def _parser(version: str) -> argparse.ArgumentParser:
 
     report = command("report", "write plots and tables of one run or several")
     report.add_argument("runs", nargs="+", metavar="run", help=_RUN)
-    about = "the page. FILE.csv, FILE.tex and FILE-figures/ are written beside it"
+    about = "the page. FILE.csv, FILE.tex, FILE-tables/ and FILE-figures/ are written beside it"
     report.add_argument("--out", required=True, metavar="FILE.html", help=about)
     report.add_argument("--figures", choices=("png", "pdf"), default="png", help="(default: png)")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from cssl_jax.errors import listed, printable
+from cssl_jax.errors import listed, number_of, printable
 from cssl_jax.runs.store import RunStore
 from cssl_jax.system.formats import OUTCOME_WORDS, Evaluation, Verdict
 
@@ -93,7 +93,7 @@ def accuracy(entry: Evaluation) -> str:
 
 
 def setting(runs: Sequence["Snapshot"], settings: dict[str, Any] | None = None) -> str:
-    """The data and the encoder of some runs, in two sentences. The first starts with "on"."""
+    """The data, the encoder and the training of some runs, in sentences that start with "on"."""
     data = _either(map(_data, runs))
     if settings:
         entries = filter(None, (run.entry(settings) for run in runs))
@@ -106,7 +106,15 @@ def setting(runs: Sequence["Snapshot"], settings: dict[str, Any] | None = None) 
     encoder = _either(f"{_encoder(run)} at {run.plan.data.image_size} px" for run in runs)
     objectives = {run.plan.method_titles[0] for run in runs}
     objective = f", and the objective is {objectives.pop()}" if len(objectives) == 1 else ""
-    return f"on {data}. The encoder is {encoder}{objective}."
+    length = _either(_length(run) for run in runs if run.plan.trains_weights)
+    training = f" Each task trains for {length}." if length else ""
+    return f"on {data}. The encoder is {encoder}{objective}.{training}"
+
+
+def _length(run: "Snapshot") -> str:
+    train = run.plan.train
+    count, unit = (train.epochs, "epoch") if train.epochs >= 0 else (train.steps, "step")
+    return number_of(count, unit)
 
 
 def _either(words: Iterable[str]) -> str:

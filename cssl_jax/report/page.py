@@ -105,13 +105,16 @@ def files(workdirs: Sequence[Path], out: Path, kind: str) -> tuple[dict[Path, by
     report = Report(runs, kind)
     by_task = [measures.by_task(group, matrices) for group, matrices in report.matrices.items()]
     every = report.summaries + [table for table in by_task if table.means]
-    texts = {out: report.html(), csv: tables.as_csv(every), tex: tables.as_latex(every)}
+    labelled, single = tables.by_label(every), out.with_name(f"{out.stem}-tables")
+    texts = {out: report.html(), csv: tables.as_csv(every), tex: tables.as_latex(labelled)}
+    for label, table in labelled.items():
+        texts[single / f"tab-{label}.tex"] = tables.as_latex({label: table})
     drawn = {folder / f"{name}.{kind}": content for name, content in report.figures.items()}
     lines = []
     for table in report.summaries:
         lines += [table.title, *tables.lines(table.texts()), ""]
     also = f", and {number_of(len(drawn), 'figure')} in {folder}" if drawn else ""
-    lines += [*report.notes, f"Wrote {out}, {csv} and {tex}{also}"]
+    lines += [*report.notes, f"Wrote {out}, {csv} and {tex}, each table in {single}{also}"]
     return texts | drawn, "\n".join(map(printable, lines))
 
 

@@ -120,8 +120,12 @@ def as_csv(tables: Iterable[Table]) -> bytes:
     return content.getvalue().encode()
 
 
-def as_latex(tables: Iterable[Table]) -> bytes:
-    by_label: dict[str, Table] = {}
+def by_label(tables: Iterable[Table]) -> dict[str, Table]:
+    found: dict[str, Table] = {}
     for table in tables:
-        by_label[escaping.slug(table.title, by_label)] = table
-    return escaping.render("tables.tex", tables=by_label)
+        found[escaping.slug(table.title, found)] = table
+    return found
+
+
+def as_latex(labelled: Mapping[str, Table]) -> bytes:
+    return escaping.render("tables.tex", tables=labelled)

@@ -113,8 +113,8 @@ def test_the_latex_is_a_papers_table(tmp_path, numbers):
     lines = first.replace(r" $\pm$ ", " ± ").splitlines()
     assert lines[2:4] == [
         r"\caption{Linear-probe accuracy (\%) on the test images of CIFAR-100 (3 tasks). The "
-        "encoder is ResNet-18 at 8 px, and the objective is MoCo. Mean ± standard deviation over 2 "
-        "seeds. The best is in bold.}",
+        "encoder is ResNet-18 at 8 px, and the objective is MoCo. Each task trains for 2 epochs. "
+        "Mean ± standard deviation over 2 seeds. The best is in bold.}",
         r"\label{tab:linear}\smallskip",
     ]
     assert lines[6].startswith(r"Method & Before & Accuracy\,$\uparrow$ & Forgetting\,$\downarrow$")
@@ -124,6 +124,9 @@ def test_the_latex_is_a_papers_table(tmp_path, numbers):
     ]
     labels = re.findall(r"\\label\{(.*?)\}", "".join([first, *others]))
     assert len(set(labels)) == 1 + len(others)
+    for label, table in zip(labels, [first, *others], strict=True):
+        alone = (tmp_path / f"out-tables/{label.replace(':', '-')}.tex").read_text()
+        assert [each.strip() for each in alone.split(r"\begin{table}")[1:]] == [table.strip()]
 
 
 def test_both_forms_of_osiris_have_their_names(tmp_path, numbers):
