@@ -31,7 +31,12 @@ def status(run: str, json: bool, every: bool) -> str:
     if words := captions.verdicts([task["verdict"] for task in shown if task["verdict"]], every):
         lines += ["", *words]
 
-    more = [f"For the next task: {_keys(found['next_changes'])}"] if found["next_changes"] else []
+    more = [
+        f"On {each['time'][:10]}, the run was rolled back to "
+        + ("the start." if each["to"] == "start" else f"task {each['to']}.")
+        for each in (found["rollbacks"] if every else found["rollbacks"][-_TASKS:])
+    ]
+    more += [f"For the next task: {_keys(found['next_changes'])}"] if found["next_changes"] else []
     more += [f"New, for the next `train` to read: {some(found['new'])}"] if found["new"] else []
     for verb, key in ("Waiting", "waiting"), ("Passed over", "passed_over"):
         own = [printable(f"{verb}: {name}. {why}") for name, why in found[key].items()]
@@ -48,6 +53,13 @@ def _notes(task: dict[str, Any]) -> str:
 
 def _keys(changes: dict[str, object]) -> str:
     return some([f"{key}={value}" for key, value in changes.items()], 3)
+
+
+def _last(run: RunStore, stages: int) -> int | str:
+    """The last task of so many stages. A stream may have fewer by now, each of one task."""
+    if not stages:
+        return "start"
+    return run.stages[stages - 1][-1] if stages <= len(run.stages) else stages - 1
 
 
 def _describe(run: RunStore) -> dict[str, Any]:
@@ -67,12 +79,12 @@ def _describe(run: RunStore) -> dict[str, Any]:
     file = run.path / formats.ENCODERS / formats.weights_name(copy)
     current = {"task": "start" if task is None else task, "file": str(file)}
     # The reasons are as the last `train` found them. It takes the next to look into a new folder.
-    names = (
-        stream.inbox_names(DataSettings(**run.record["config"]["data"])) if run.is_stream else []
-    )
+    data = DataSettings(**run.record["config"]["data"])
+    inbox = stream.inbox_names(data) if run.is_stream else None
+    names = inbox or []
     for each in tasks:  # A folder's late images are a task named `FOLDER (2)`.
         spellings = {each["name"], each["name"].rpartition(" (")[0]}
-        each["is_gone"] = bool(names) and spellings.isdisjoint(names)
+        each["is_gone"] = inbox is not None and spellings.isdisjoint(names)
     present = names if run.is_stream else [*history.waiting, *history.passed_over]
     known = {*(task["name"] for task in run.tasks), *history.waiting, *history.passed_over}
     return {
@@ -80,6 +92,7 @@ def _describe(run: RunStore) -> dict[str, Any]:
         "is_finished": run.is_finished(),
         "is_guarded": run.is_guarded,
         "tasks": tasks,
+        "rollbacks": [{"time": r["time"], "to": _last(run, r["kept"])} for r in history.rollbacks],
         "next_changes": history.changes.get(len(run.stages), {}),
         "new": [name for name in names if name not in known],
         "waiting": {name: why for name, why in history.waiting.items() if name in present},

@@ -149,13 +149,13 @@ def known_sides(dataset: Dataset, earlier: Iterable[Member]) -> dict[int, bool]:
     return {unit: sides[key] for unit, each in found for key in each.keys if key in sides}
 
 
-def inbox_names(settings: DataSettings) -> list[str]:
-    """Its folders and files. There are none for a manifest, or an inbox on another machine."""
+def inbox_names(settings: DataSettings) -> list[str] | None:
+    """Its folders and files. None for a manifest, or an inbox on another machine."""
     try:
         top = Folder(paths.locate(settings.path), settings)
         return [names.composed(n) for n in [folder.name for folder in top.folders()] + top.files()]
     except UserError:
-        return []
+        return None
 
 
 def arrange(

@@ -96,6 +96,17 @@ def test_status_tells_which_folders_are_gone_after_a_rollback(run, command, tmp_
     shutil.rmtree(tmp_path / "inbox" / names[1])
     tasks = json.loads(command("status", run, "--json"))["tasks"]
     assert [task["name"] for task in tasks if task["is_gone"]] == [names[1]]
+    for name in names[::2]:
+        shutil.rmtree(tmp_path / "inbox" / name)
+    assert all(task["is_gone"] for task in status(command, run)["tasks"])
+
+
+def test_status_lists_the_rollbacks(run, command):
+    assert status(command, run)["rollbacks"] == []
+    for task in 1, "start":
+        command("rollback", run, f"--to={task}")
+    assert [each["to"] for each in status(command, run)["rollbacks"]] == [1, "start"]
+    assert command("status", run).count("rolled back") == 2
 
 
 def test_beyond_the_kept_ends_a_run_goes_on_from_the_encoder(run, command, tmp_path):
