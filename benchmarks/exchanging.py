@@ -24,8 +24,8 @@ from torch.optim import lr_scheduler
 
 import cssl_jax
 from cssl_jax.config.plan import resolve, to_plan
-from cssl_jax.data.batch import Batch
-from cssl_jax.data.shuffling import Purpose, generator
+from cssl_jax.data import readers
+from cssl_jax.data.loader import Loader
 from cssl_jax.ops import parallel
 from cssl_jax.system import process
 from cssl_jax.training.state import TrainState
@@ -111,13 +111,12 @@ class Study:
 
     def our_batches(self, state: TrainState, seed: int) -> Iterator[list[Tensor]]:
         views = parallel.across_devices(lambda *given: self.plan.train_step.augment(*given).views)
-        ones = np.ones(self.size, np.float32)
-        for i in range(EPOCHS * self.per_epoch):
-            epoch, place = divmod(i, self.per_epoch)
-            order = generator(Purpose.BATCHES, seed, 0, epoch).permutation(self.train_size)
-            batch = Batch(self.images[order[place * self.size :][: self.size]], ones, ones)
-            both = jax.device_get(views(state.replace(step=np.int32(i)), batch))
-            yield [torch.tensor(view).permute(0, 3, 1, 2) for view in both]
+        dataset, steps = readers.read(self.plan.data), range(EPOCHS * self.per_epoch)
+        images = np.flatnonzero(~dataset.is_test)
+        with Loader(dataset, self.plan.data) as loader:
+            for i, batch in enumerate(loader.shuffled(images, self.size, (seed, 0), steps)):
+                both = jax.device_get(views(state.replace(step=np.int32(i)), batch))
+                yield [torch.tensor(view).permute(0, 3, 1, 2) for view in both]
 
     def their_batches(self) -> Iterator[list[Tensor]]:
         ours = self.plan.train_step.views
