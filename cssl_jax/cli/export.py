@@ -47,13 +47,11 @@ def export(
     else:
         files, text = module.files(opened, chosen, target.path)
     target.write(files)
-    # As comments, since a format may print a script.
-    remarks = [f"# {chosen.about}"]
+    remarks = [chosen.about]
     if chosen.can_attach:
-        remarks.append(
-            "# The task's adapters are left out: these are the weights that all tasks share."
-        )
-    return "\n".join([*remarks, *about, text])
+        remarks.append("The task's adapters are left out: these weights are shared by all tasks.")
+    comment = "" if module is onnx else "# "  # The other formats print a script.
+    return "\n".join([*(comment + remark for remark in remarks), *about, text])
 
 
 def _fit(

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -110,7 +111,8 @@ class Scenario:
             return f"The tasks arrive as a stream.{'' if dataset.classes else other}"
         if self.num_tasks == 1:
             other = " If each subfolder is a task, use --config=adapt_stream or stream."
-            may_be_stream = dataset.layout == "folders" and not dataset.has_split
+            first, last = (PurePath(str(dataset.images[i])).parent for i in (0, -1))
+            may_be_stream = first != last and dataset.layout == "folders" and not dataset.has_split
             return f"All the images are one task.{other if may_be_stream else ''}"
         choice = " --config.scenario.kind and .num_tasks choose otherwise."
         return f"Each task is {_KINDS[kind]}.{choice if self.kind == 'auto' else ''}"

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from stored_runs import noise
 
+from cssl_jax.data import readers
 from cssl_jax.data.dataset import from_arrays
 from cssl_jax.data.layouts import public
 from cssl_jax.data.loader import Loader
@@ -100,3 +102,12 @@ def test_the_bundled_digits():
     assert np.bincount(data.labels[~data.is_test]).tolist() == [400] * 10
     assert np.bincount(data.labels[data.is_test]).tolist() == [100] * 10
     assert len({data.identify(i) for i in range(5000)}) == 5000
+
+
+@pytest.mark.parametrize("folders", [[""], ["may", "june"]])
+def test_a_stream_is_suggested_only_for_subfolders(folders, tmp_path):
+    for i, name in enumerate(folders * 6):
+        (tmp_path / name).mkdir(exist_ok=True)
+        noise(8, 8, i).save(tmp_path / name / f"{i}.png")
+    dataset = readers.read(DataSettings(name="folder", path=str(tmp_path)))
+    assert ("adapt_stream" in Scenario(num_tasks=1).describe(dataset)) == (len(folders) > 1)
