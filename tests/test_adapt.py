@@ -114,7 +114,7 @@ def test_the_order_of_tasks_the_names_and_the_batches_make_no_difference(
             shutil.rmtree(inbox, ignore_errors=True)  # Earlier images are gone.
             shutil.copytree(photos / f"train/class{label}", inbox / f"day{place}")
             text = command(*adapt(inbox, name, {"evaluation.batch_size": size}, "adapt_stream"))
-        assert "use --config=adapt or" in text and "evaluation.transfer.path=labelled/" in text
+        assert "use --config=adapt or" in text and "evaluation.transfer.path=held-out/" in text
         found, joint = (embedded(tmp_path / run, photos / "test")[0] for run in (name, "joint"))
         np.testing.assert_allclose(found, joint, atol=1e-4)
     command(*adapt(photos, "seed", unscored | {"seed": 1}))
@@ -274,6 +274,21 @@ def test_transfer_scores_every_image_that_was_not_trained_on(adapt, command, ref
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07))
     hits = np.delete(cross_val_predict(knn, rows, labels, cv=split) == labels, range(4, 10))
     assert entry["final"] == pytest.approx(100 * hits.mean(), abs=1e-3)
+
+
+def test_a_score_on_the_guards_images_has_a_warning_and_train_recalls_a_score(
+    adapt, photos, command, tmp_path
+):
+    guarding = tiny.write_folders(tmp_path / "guard", classes=3, train=10, seed=5) / "train"
+    command(*adapt(photos, changes={"data.labels": "none", "guard.path": guarding}))
+    evaluate = ["evaluate", run := tmp_path / "run", "--config.evaluation.methods=knn"]
+    assert "Warning" in command(*evaluate, f"--config.evaluation.transfer.path={guarding}")
+    assert "Warning" not in command(
+        *evaluate, f"--config.evaluation.transfer.path={guarding.parent}"
+    )
+    final = tiny.results(run)["evaluations"]["knn:transfer=guard"]["final"]
+    text = command("train", f"--workdir={run}")
+    assert f"{final:.1f}" in text and "not been measured" not in text
 
 
 def test_the_whole_of_a_long_image_is_seen_and_an_index_keeps_its_encoder(adapt, command, tmp_path):

@@ -10,6 +10,7 @@ from cssl_jax.cli.inputs import Listing, open_run, range_note
 from cssl_jax.cli.outputs import SHOWN_ROWS, open_out
 from cssl_jax.data.layouts.sidecars import PREDICTED
 from cssl_jax.errors import number_of, printable
+from cssl_jax.features import graph
 from cssl_jax.report import tables
 from cssl_jax.report.escaping import for_csv, path_for_csv
 
@@ -51,6 +52,8 @@ def classify(
 
     notes = [*range_note(opened, others.encoder), *known.notes, *asked.notes, *learned.notes]
     lines = [*map(printable, dict.fromkeys(notes)), chosen.about, *about, ""]
+    if not unlabelled and 2 * count < min(opened.trained_images, graph.MAX_IMAGES):
+        lines.append("To learn from more images than these, add --unlabelled=IMAGES.")
     if unknown := count - is_known.sum():
         lines.append(
             f"No label is given to {unknown:,} of {number_of(count, 'image')}, whose similarity "

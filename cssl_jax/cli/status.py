@@ -47,7 +47,7 @@ def status(run: str, json: bool, every: bool) -> str:
 def _notes(task: dict[str, Any]) -> str:
     novelty = (task["verdict"] or {}).get("novelty")
     notes = ["unlike the earlier tasks"] if novelty and novelty["is_unlike"] else []
-    notes += ["its folder is gone"] if task["is_gone"] and task["state"] == "not begun" else []
+    notes += ["its folder is gone"] if task["is_gone"] else []
     return "; ".join(filter(None, [*notes, _keys(task["changes"])]))
 
 

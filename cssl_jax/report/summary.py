@@ -33,7 +33,7 @@ def summarise(store: Run, results: Results, names: Sequence[str], files: Sequenc
             describe = _attention if "distance" in entry["also"] else _accuracy
             paragraphs.append(describe(run, name, entry))
     if compared or is_unscored:
-        paragraphs += _adapted(run, compared)
+        paragraphs += _adapted(run, compared or comparisons(run))  # Or those from `evaluate`.
     if run.verdicts:
         paragraphs.append([*captions.verdicts(run.verdicts), run.current])
     paragraphs.append([f"All numbers are in {' and '.join(map(printable, files))}"])
@@ -78,7 +78,7 @@ def _adapted(run: Snapshot, compared: dict[str, list[list[str]]]) -> list[list[s
     if len(compared) > _COMPARISONS:
         lines.append(f"These are {_COMPARISONS} of {len(compared)} scored tasks.")
     if not compared:
-        flag = "--config.evaluation.transfer.path=labelled/"
+        flag = "--config.evaluation.transfer.path=held-out/"
         lines += [
             "Its gain has not been measured, since there are no labelled test images.",
             "To find out, put a few hundred other images into a folder for each class, and run:",

@@ -207,8 +207,12 @@ def _record(
     if new and new["is_unlike"]:
         words += (
             f" Its images are unlike those of all earlier tasks: {new['nearer_to_own']:.0f}% are "
-            "nearer to their own centroid than to any earlier task's. If they are the wrong "
-            "images, move them away and roll back to before this task."
+            "nearer to their own centroid than to any earlier task's, where up to half is usual."
+        )
+        log.warning(
+            "Task %d (%s) is unlike all earlier tasks. If these are the wrong images, move them "
+            "away, and run:\n  %s",
+            *(task, printable(run.stage_name(stage)), run.rollback_command(stage)),
         )
     verdict: Any = {"task": task, "outcome": outcome, "fraction": 0.0, "cause": None}
     verdict |= {"words": words, "sets": [], "novelty": new}

@@ -172,7 +172,7 @@ class Run(RunStore):
             if task == ("start" if each is None else each):
                 return each
         if trained := [each for each in stored if each is not None]:
-            remedy = f"It has those after task {some(trained, 100)}. Choose one, start, or no task."
+            remedy = f"It has those after task {some(trained, 100)}. Choose one, or `start`."
         else:
             remedy = "It has only the one from before any training. For that, name the task start."
         if self.plan.strategy.merges_tasks:

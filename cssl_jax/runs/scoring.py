@@ -207,7 +207,8 @@ class Scorer(contextlib.AbstractContextManager):
             tasks = [(task["test_images"], task["classes"]) for task in self.run.tasks]
         pooled = {label for _, classes in tasks for label in classes}
         tested = {i for i, (count, classes) in enumerate(tasks) if count and classes}
-        if not tested and self.names:
+        # Where a run is compared with its baseline, the summary says what is missing.
+        if not tested and self.names and (pooled or not evaluation.compare):
             hint = "To score on a labelled set, give --config.evaluation.transfer.path."
             if pooled and evaluation.split == "test":
                 hint = "Try --config.evaluation.split=validation."
@@ -276,12 +277,22 @@ class Scorer(contextlib.AbstractContextManager):
         name = f"{method}:{','.join(changes)}" if changes else method
         return self.results.open(name, {"method": method, **settings}, tasks)
 
+    def _warn_if_guarded_by(self, path: str, task: Task) -> None:
+        """The guard leaves out only a set's test images, and folds take in the others."""
+        used = {each for plan in self.run.plans(self.run.plan) for each in plan.guard.path}
+        if task.folds is not None and paths.absolute(path) in map(paths.absolute, used):
+            log.warning(
+                "The guard chose which updates to keep by these images, so their score may be too "
+                "high. For a fair one, give labelled images that are not in guard.path."
+            )
+
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         plan, store, tasks = self.plan, self._store, self._tasks
         data = dataclasses.replace(plan.data, image_size=plan.evaluation_size)
         if plan.evaluation.transfer:
             data, dataset, tasks = transfer_data(plan, data, resume.trained_images(self.run, plan))
+            self._warn_if_guarded_by(plan.evaluation.transfer.path, tasks[0])
         elif store:
             dataset = store.dataset
         else:

@@ -103,6 +103,8 @@ def test_an_export_learns_from_the_runs_images_while_they_are_there(command, ref
     flags = "export", "own", f"--examples={examples(photos, Path('known'), 2)}"
     learned = re.search(r"\d+ unlabelled", command("classify", "own", "data", flags[2]))[0]
     assert learned in command(*flags, "--out=with.onnx") and learned != "0 unlabelled"
+    few = "classify", "own", "data/train/class0/0.png", flags[2]
+    assert "--unlabelled" in command(*few) and learned in command(*few, "--unlabelled=data")
     shutil.rmtree("data")
     assert " 0 unlabelled" in command(*flags, "--out=without.onnx")
     assert "data" in refused(*flags, "--unlabelled=data", "--out=none.onnx")

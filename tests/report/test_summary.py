@@ -63,7 +63,7 @@ def test_a_run_that_compares_ends_with_each_gain_and_its_interval(tmp_path):
 
 def test_a_run_that_cannot_compare_gives_the_command_that_would(tmp_path):
     lines = summary(tmp_path, [[None]] * 2, changes=COMPARING)
-    assert f"cssl-jax evaluate {tmp_path}/run --config.evaluation.transfer.path=labelled/" in lines
+    assert f"cssl-jax evaluate {tmp_path}/run --config.evaluation.transfer.path=held-out/" in lines
 
 
 def test_a_run_that_logged_no_loss_speaks_of_none(tmp_path):

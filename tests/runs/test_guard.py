@@ -113,7 +113,7 @@ def test_a_delivery_unlike_all_before_it_is_named_though_those_are_gone(command,
         shutil.rmtree(inbox / name)
     for file in arrive(inbox, "c", "d", labelled=False).rglob("*.png"):
         Image.fromarray(np.asarray(Image.open(file)) // np.uint8([1, 9, 9])).save(file)  # Red.
-    command(*flags)
+    assert re.findall(r"cssl-jax rollback .* --to=(\w+)", command(*flags)) == ["1"]
     found = verdicts(tmp_path / "run")
     assert [each["novelty"]["is_unlike"] for each in found[1:]] == [False, True, False]
     rows = re.findall(r"^ +\d .*", command("status", tmp_path / "run"), re.MULTILINE)
