@@ -279,13 +279,12 @@ def test_transfer_scores_every_image_that_was_not_trained_on(adapt, command, ref
 def test_a_score_on_the_guards_images_has_a_warning_and_train_recalls_a_score(
     adapt, photos, command, tmp_path
 ):
-    guarding = tiny.write_folders(tmp_path / "guard", classes=3, train=10, seed=5) / "train"
+    guarding = tiny.write_folders(tmp_path / "guard", classes=3, train=10, size=(9, 9)) / "train"
     command(*adapt(photos, changes={"data.labels": "none", "guard.path": guarding}))
     evaluate = ["evaluate", run := tmp_path / "run", "--config.evaluation.methods=knn"]
-    assert "Warning" in command(*evaluate, f"--config.evaluation.transfer.path={guarding}")
-    assert "Warning" not in command(
-        *evaluate, f"--config.evaluation.transfer.path={guarding.parent}"
-    )
+    for path, warns in (guarding, True), (guarding.parent, False):  # The second has test images.
+        text = command(*evaluate, f"--config.evaluation.transfer.path={path}")
+        assert ("Warning" in text) == warns
     final = tiny.results(run)["evaluations"]["knn:transfer=guard"]["final"]
     text = command("train", f"--workdir={run}")
     assert f"{final:.1f}" in text and "not been measured" not in text
