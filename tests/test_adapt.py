@@ -424,7 +424,7 @@ def test_each_images_features_are_computed_once(adapt, photos, command, computed
 def test_without_labels_the_printed_command_gives_a_score(adapt, photos, command, tmp_path):
     text = command(*adapt(photos / "train", changes={"data.labels": "none"}))
     assert "use --config=adapt_stream" in text.split("The encoder starts from")[0]
-    advice = re.search(r"cssl-jax (evaluate .*)labelled/", text)[1] + str(photos)
+    advice = re.search(r"cssl-jax (evaluate .*)held-out/", text)[1] + str(photos)
     assert "Accuracy on 16 test images of photos:" in command(*advice.split())
 
 
@@ -461,7 +461,7 @@ def test_the_chosen_size_and_the_start_are_stored(adapt, model, photos, command,
     assert start["sha256"] == tiny.sha256(model)
     assert "image_size: 8 there, 12 now" in refused(*adapt(photos, changes={"data.image_size": 12}))
     assert "Set encoder.init_from" in refused(*adapt(photos, "new", {"encoder.init_from": ""}))
-    assert "Choose one, start" in refused(
+    assert "after task 0." in refused(
         "export", tmp_path / "run", "--out=a.safetensors", "--task=x"
     )
 
