@@ -46,7 +46,10 @@ def transformer_linear(outputs: int, name: str, bias: bool = True) -> nn.Module:
 
 def _dot(x: Array, kernel: Array, *_: Any, **rest: Any) -> Array:
     """With the tokens as one axis, the kernel's gradient needs no transposed copy."""
-    return jnp.dot(x.reshape(-1, len(kernel)), kernel, **rest).reshape(*x.shape[:-1], -1)
+    rows = x.reshape(-1, len(kernel))
+    if jax.default_backend() == "cpu":  # Fused with a layer norm, the product is slower.
+        rows = jax.lax.optimization_barrier(rows)
+    return jnp.dot(rows, kernel, **rest).reshape(*x.shape[:-1], -1)
 
 
 def layer_norm(name: str, epsilon: float) -> Callable[[Array], Array]:

@@ -17,24 +17,26 @@ _PAYS_FROM = 1 << 19  # Numbers in or out. Below that, the gain does not repay t
 _PAYS_FROM_WORK = 1 << 27  # Or multiplications, of which a wide layer has many for its size.
 _CHUNK = 1 << 18  # Numbers in the patches that are held at a time: they stay in the cache.
 _WINOGRAD_FROM = 64  # Channels. With fewer, its transforms cost more than it saves.
+_WIDE = 256  # Channels. With fewer, oneDNN is as fast, except for the kernel's gradient.
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # They round less than the usual 0, ±1, ±2.
 
 
 def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
     """As in `jax.lax`, for `nn.Conv` with square kernels, strides and padding."""
-    outputs = math.prod(x.shape[:-1]) // strides[0] ** 2 * kernel.shape[-1]
-    if jax.default_backend() == "cpu" and x.dtype == jnp.bfloat16 and x.shape[1] >= len(kernel):
-        return by_patches(x, kernel, strides[0], padding[0][0])
-    if jax.default_backend() == "cpu" and _suits_products(x, kernel, strides[0]):
-        images, side, _, inputs = x.shape
-        has_many_places = side > 2 and images * side**2 > inputs
-        if has_many_places and _suits_winograd(kernel, strides[0], padding[0][0]):
-            return _on_small_maps(x, kernel)
-        return by_products(x, kernel, strides[0], padding[0][0])
-    numbers, work = max(x.size, outputs), outputs * math.prod(kernel.shape[:3])
-    if jax.default_backend() != "cpu" or (numbers < _PAYS_FROM and work < _PAYS_FROM_WORK):
+    if jax.default_backend() != "cpu":
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest)
-    return convolve(x, kernel, strides[0], padding[0][0])
+    (images, side, _, inputs), stride, edge = x.shape, strides[0], padding[0][0]
+    if x.dtype == jnp.bfloat16 and side >= len(kernel):
+        return by_patches(x, kernel, stride, edge)
+    if _suits_products(x, kernel, stride):
+        has_many_places = side > 2 and images * side**2 > inputs
+        if has_many_places and _suits_winograd(kernel, stride, edge):
+            return _on_small_maps(x, kernel)
+        return by_products(x, kernel, stride, edge)
+    outputs = math.prod(x.shape[:-1]) // stride**2 * kernel.shape[-1]
+    numbers, work = max(x.size, outputs), outputs * math.prod(kernel.shape[:3])
+    pays = numbers >= _PAYS_FROM or work >= _PAYS_FROM_WORK
+    return (convolve if pays else _plain)(x, kernel, stride, edge)
 
 
 def depthwise(x: Array, kernel: Array, *arguments: Any, **rest: Any) -> Array:
@@ -79,7 +81,9 @@ def _suits_products(x: Array, kernel: Array, stride: int) -> bool:
         return inputs >= 16
     has_few_places = images * side**2 <= 3 * inputs  # Winograd's would mostly transform the kernel.
     is_small = side <= 4 or (side <= 8 and has_few_places)
-    return inputs >= _WINOGRAD_FROM and (is_small or stride > 1 or len(kernel) == 1)
+    if len(kernel) == 1:
+        return inputs >= 64
+    return inputs >= _WIDE and (is_small or stride > 1)
 
 
 def by_products(x: Array, kernel: Array, stride: int, padding: int) -> Array:
@@ -131,9 +135,12 @@ by_patches.defvjp(lambda *given: (_by_patches(*given), given[:2]), _by_patches_b
 
 
 def _plain(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(padding, padding)] * 2, dimension_numbers=_LAYOUT
+    """Nothing is fused with it or with its gradients, which `onednn.py` relies on."""
+    apart, edges = jax.lax.optimization_barrier, [(padding, padding)] * 2
+    y = jax.lax.conv_general_dilated(
+        apart(x), apart(kernel), (stride, stride), edges, dimension_numbers=_LAYOUT
     )
+    return apart(y)
 
 
 def _suits_winograd(kernel: Array, stride: int, padding: int) -> bool:
@@ -142,21 +149,9 @@ def _suits_winograd(kernel: Array, stride: int, padding: int) -> bool:
 
 
 def _fastest(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    if _suits_winograd(kernel, stride, padding):
+    if _suits_winograd(kernel, stride, padding) and x.shape[-1] >= _WIDE:
         return _winograd(x, kernel)
-    if kernel.shape[-1] <= 16 and (x.shape[2] + 2 * padding - len(kernel)) // stride % 2:
-        return _in_pairs(x, kernel, stride, padding)
     return _plain(x, kernel, stride, padding)
-
-
-def _in_pairs(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    """Two outputs side by side count as one with twice the channels. XLA is slow with so few."""
-    shifted = [jnp.pad(kernel, [(0, 0), (i, stride - i), (0, 0), (0, 0)]) for i in (0, stride)]
-    y = jax.lax.conv_general_dilated(
-        *(x, jnp.concatenate(shifted, axis=-1), (stride, 2 * stride), [(padding, padding)] * 2),
-        dimension_numbers=_LAYOUT,
-    )
-    return y.reshape(*y.shape[:2], -1, kernel.shape[-1])
 
 
 convolve = jax.custom_vjp(_fastest, nondiff_argnums=(2, 3))

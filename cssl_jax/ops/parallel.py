@@ -31,7 +31,7 @@ def host_shard(batch: np.ndarray) -> np.ndarray:
     return np.split(batch, jax.process_count())[jax.process_index()]
 
 
-def pmapped(fn: Callable[[Any, Any], Any], on: list[Any], donate: bool) -> Any:
+def pmapped(fn: Callable[[Any, Any], Any], on: list[Any], donate: bool, options: Any = None) -> Any:
     """`fn(state, shard)`, for a batch with an axis of devices in front."""
     donated = (0,) if donate else ()
     pmap = jax.pmap(fn, AXIS, in_axes=(None, 0), out_axes=None, devices=on, donate_argnums=donated)
@@ -41,17 +41,21 @@ def pmapped(fn: Callable[[Any, Any], Any], on: list[Any], donate: bool) -> Any:
     mesh = jax.sharding.Mesh(np.array(on), AXIS)
     whole, shared = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P(AXIS)))
     places: dict[str, Any] = {"in_shardings": (whole, shared), "out_shardings": whole}
-    return jax.jit(pmap, donate_argnums=donated, **places)
+    # Given pmap itself, jit would copy its `lower`, which knows nothing of these arguments.
+    return jax.jit(lambda *x: pmap(*x), donate_argnums=donated, compiler_options=options, **places)
 
 
-def across_devices(fn: Callable[[Any, Any], T], *, donate: bool = False) -> Callable[[Any, Any], T]:
+def across_devices(
+    fn: Callable[[Any, Any], T], *, donate: bool = False, options: Any = None
+) -> Callable[[Any, Any], T]:
     """Compiles `fn(state, batch)`, to be called with this host's shard of the global batch.
 
     The result must be the same on every device: pmap returns the first one's without checking.
     With `donate` the state's arrays are reused for the result, and cannot be read afterwards. A
     loop should then `replicate` its first state, which would otherwise be compiled for on its own.
+    The compiler's `options` apply where there is one host.
     """
-    everywhere, mapped = _everywhere(), pmapped(fn, devices(), donate)
+    everywhere, mapped = _everywhere(), pmapped(fn, devices(), donate, options)
     own = everywhere.num_devices
 
     def call(state: Any, batch: Any) -> T:

@@ -27,7 +27,7 @@ def analyse(step: TrainStep, state: TrainState, images: int, devices: list[Any])
         lambda x: jax.ShapeDtypeStruct((len(devices), images, *x.shape[1:]), x.dtype),
         step.views.batch_like(),
     )
-    mapped = parallel.pmapped(step.augment_and_apply, devices, donate=True)
+    mapped = parallel.pmapped(step.augment_and_apply, devices, donate=True, options=step.options)
     return mapped.lower(shapes, shards).compile().memory_analysis()
 
 

@@ -19,7 +19,7 @@ from cssl_jax.data.batch import Batch, Views
 from cssl_jax.errors import UserError
 from cssl_jax.models import Model
 from cssl_jax.objectives.base import Forward, Objective, TaskEnd
-from cssl_jax.ops import losses, parallel
+from cssl_jax.ops import losses, onednn, parallel
 from cssl_jax.strategies.base import Step, StepLoss, StepUpdate, Strategy, TaskStart
 from cssl_jax.system import hosts
 from cssl_jax.training.optimizers import Optimizer, freeze
@@ -41,6 +41,7 @@ class TrainStep:
     in_bfloat16: bool = False
     protects_start: bool = False  # Whether the starting weights count as an earlier task's.
     micro_batches: int = 1
+    has_plugins: bool = False
 
     def init(self, seed: int, start: Model | None = None) -> TrainState:
         """The state before any task, with the encoder `start` or a random one."""
@@ -118,7 +119,14 @@ class TrainStep:
     @functools.cached_property
     def compiled(self) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, Array]]]:
         """`augment` and `apply` on a global batch. The state passed in cannot be used again."""
-        return parallel.across_devices(self.augment_and_apply, donate=True)
+        return parallel.across_devices(self.augment_and_apply, donate=True, options=self.options)
+
+    @property
+    def options(self) -> dict[str, Any] | None:
+        """The compiler's. oneDNN is tested only on our own methods, and in float32."""
+        if self.has_plugins or self.in_bfloat16:
+            return None
+        return onednn.compiler_options(products=getattr(self.encoder, "has_attention", False))
 
     def augment_and_apply(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
         return self.apply(state, self.augment(state, batch))

@@ -73,7 +73,7 @@ def test_the_convolution_by_products_is_xlas(side, size, stride, float64):
 @pytest.mark.parametrize("side", [3, 4])
 def test_many_small_maps_give_xlas_convolution_with_and_without_a_gradient(side, float64):
     rng = np.random.default_rng(0)
-    x, kernel = rng.normal(size=(8, side, side, 64)), rng.normal(size=(3, 3, 64, 64)) / 24
+    x, kernel = rng.normal(size=(32, side, side, 256)), rng.normal(size=(3, 3, 256, 64)) / 48
     ours = functools.partial(cpu.conv_general_dilated, strides=(1, 1), padding=[(1, 1)] * 2)
     theirs = functools.partial(plain_convolution, 1, 1)
     np.testing.assert_allclose(jax.jit(ours)(x, kernel), theirs(x, kernel), atol=1e-11)
@@ -105,6 +105,7 @@ def test_no_small_wide_map_reaches_xlas_convolution(side, stride):
 @pytest.mark.parametrize("side", [2, 5, 8])  # Tiles of 2, 3 and 4.
 def test_winograds_convolution_is_xlas(side, float64, monkeypatch):
     monkeypatch.setattr(cpu, "_WINOGRAD_FROM", 2)
+    monkeypatch.setattr(cpu, "_WIDE", 2)
     rng = np.random.default_rng(0)
     x, kernel = rng.normal(size=(6, side, side, 4)), rng.normal(size=(3, 3, 4, 2))
     ours = value_and_gradients(lambda x, kernel: cpu.convolve(x, kernel, 1, 1), x, kernel)
