@@ -14,7 +14,7 @@ _TESTED = "0.12."
 
 
 def compiler_options(products: bool = False) -> dict[str, Any] | None:
-    """For convolutions, and for matrix `products`, where it is faster only with large ones."""
+    """For convolutions, and for matrix `products` too, which pays only if they are large."""
     machine = jax.default_backend(), platform.system(), platform.machine()
     if machine != ("cpu", "Linux", "x86_64") or not jax.__version__.startswith(_TESTED):
         return None
