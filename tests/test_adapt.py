@@ -461,9 +461,7 @@ def test_the_chosen_size_and_the_start_are_stored(adapt, model, photos, command,
     assert start["sha256"] == tiny.sha256(model)
     assert "image_size: 8 there, 12 now" in refused(*adapt(photos, changes={"data.image_size": 12}))
     assert "Set encoder.init_from" in refused(*adapt(photos, "new", {"encoder.init_from": ""}))
-    assert "after task 0." in refused(
-        "export", tmp_path / "run", "--out=a.safetensors", "--task=x"
-    )
+    assert "after task 0." in refused("export", tmp_path / "run", "--out=a.safetensors", "--task=x")
 
 
 @pytest.mark.slow
