@@ -55,7 +55,6 @@ class Plan(Config):
             in_bfloat16=train.applied_precision == "bfloat16",
             protects_start=train.protect_start,
             micro_batches=train.micro_batches,
-            has_plugins=bool(self.plugins),
         )
 
     def _strategy_for(self, objective: Objective) -> Strategy:

@@ -41,7 +41,6 @@ class TrainStep:
     in_bfloat16: bool = False
     protects_start: bool = False  # Whether the starting weights count as an earlier task's.
     micro_batches: int = 1
-    has_plugins: bool = False
 
     def init(self, seed: int, start: Model | None = None) -> TrainState:
         """The state before any task, with the encoder `start` or a random one."""
@@ -124,7 +123,8 @@ class TrainStep:
     @property
     def options(self) -> dict[str, Any] | None:
         """The compiler's. oneDNN is tested only on our own methods, and in float32."""
-        if self.has_plugins or self.in_bfloat16:
+        folders = {type(m).__module__.rpartition(".")[0] for m in (self.objective, self.strategy)}
+        if self.in_bfloat16 or folders != {"cssl_jax.objectives", "cssl_jax.strategies"}:
             return None
         return onednn.compiler_options(products=getattr(self.encoder, "has_attention", False))
 

@@ -32,7 +32,9 @@ def test_what_is_added_to_a_convolution_keeps_its_axis(axis):
 
 
 def test_a_plugin_and_bfloat16_are_compiled_as_usual():
-    own = plan.resolve(tiny.config("simclr,finetune"), {"strategy": cssl_jax.Strategy()})
+    class Mine(cssl_jax.Strategy): ...
+
+    own = plan.resolve(tiny.config("simclr,finetune"), {"strategy": Mine()})
     assert own.train_step.options is None and tiny.train_step("simclr,finetune").options
     assert tiny.train_step(changes={"train.precision": "bfloat16"}).options is None
 

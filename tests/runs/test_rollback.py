@@ -161,7 +161,7 @@ def test_what_cannot_change_is_refused(run, refused, tmp_path):
         assert "cannot change" in refused("train", f"--workdir={run}", f"--config.{flag}")
     other = streams.flags(tmp_path, {"optimizer.learning_rate": 1}, METHODS)
     assert f"cssl-jax train --workdir={run} --config.KEY" in refused(*other)
-    assert "Choose one, start" in refused("rollback", run, "--to=7")
+    assert "task 0, 1, 2." in refused("rollback", run, "--to=7")
     assert tiny.contents(run) == before
     assert "is not a run yet" in refused("train", f"--workdir={tmp_path}/none")
 
