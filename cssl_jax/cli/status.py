@@ -79,8 +79,8 @@ def _describe(run: RunStore) -> dict[str, Any]:
     file = run.path / formats.ENCODERS / formats.weights_name(copy)
     current = {"task": "start" if task is None else task, "file": str(file)}
     # The reasons are as the last `train` found them. It takes the next to look into a new folder.
-    data = DataSettings(**run.record["config"]["data"])
-    inbox = stream.inbox_names(data) if run.is_stream else None
+    data = run.record["config"]["data"]
+    inbox = stream.inbox_names(DataSettings(**data)) if run.is_stream else None
     names = inbox or []
     for each in tasks:  # A folder's late images are a task named `FOLDER (2)`.
         spellings = {each["name"], each["name"].rpartition(" (")[0]}

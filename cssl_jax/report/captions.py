@@ -93,7 +93,7 @@ def accuracy(entry: Evaluation) -> str:
 
 
 def setting(runs: Sequence["Snapshot"], settings: dict[str, Any] | None = None) -> str:
-    """The data, the encoder and the training of some runs, in sentences that start with "on"."""
+    """Sentences on some runs' data, encoder and training. The first starts with "on"."""
     data = _either(map(_data, runs))
     if settings:
         entries = filter(None, (run.entry(settings) for run in runs))
